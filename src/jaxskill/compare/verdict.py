@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from jaxskill import runs
 from jaxskill.answer import Remarks, Unavailable, show_path
 from jaxskill.compare import matching, numerics, printed
@@ -193,8 +195,24 @@ def compare_figures(tally: Tally) -> None:
         values = side.results.values if side and side.results else []
         return {value.role: value.entry for value in values if value.kind == "figure"}
 
-    if tally.before.results and tally.after.results:
-        _compare_entries(tally, "figures", "", plotted(tally.before), plotted(tally.after), plotted(tally.again))
+    if not (tally.before.results and tally.after.results):
+        return
+    old, new, again = plotted(tally.before), plotted(tally.after), plotted(tally.again)
+    for value in tally.before.results.values:
+        name = value.role
+        if value.column_labels and name in new and name in again and not tally.tolerance.exact:
+            arrays = [load(side[name]) for side in (old, new, again)]
+            if len({array.shape for array in arrays}) == 1 and _has_timings(value.column_labels, arrays[0], arrays[2]):
+                tally.leave_out(name, "It plots timings.")
+                del old[name], new[name]
+    _compare_entries(tally, "figures", "", old, new, again)
+
+
+def _has_timings(labels: list[str], first: Any, again: Any) -> bool:
+    """Whether just the columns that are labelled as times differ between two runs, by more than rounding."""
+    columns = zip(labels, first.T, again.T, strict=True)
+    unsteady = [label for label, *pair in columns if not np.allclose(*pair, rtol=SLIGHT_ERROR, atol=0, equal_nan=True)]
+    return bool(unsteady) and all(map(_A_TIME.search, unsteady))
 
 
 def _compare_entries(

@@ -229,8 +229,20 @@ class Recompilation:
     stack: Stack
     what: list[Difference]  # against the nearest earlier call
     dispatches: int | None = None  # that the program has made since the first compilation
-    is_other_code: bool = False  # no earlier program of the function was made of just these primitives
+    is_other_code: bool = False  # no earlier program of the function had just these primitives and closed-over flags
     has_other_shapes: bool = False  # none had just these shapes and lengths of loops inside it
+    has_other_numbers: bool = False  # none had just these Python numbers in its equations
+
+
+ClosedOverKind = Literal["arrays", "float", "integer", "setting", "function", "object"]
+
+
+class ClosedOver(NamedTuple):
+    """A variable that a function reads without being passed it. A `setting` is compared by value, or never replaced."""
+
+    name: str
+    kind: ClosedOverKind
+    varying: list[str]  # the numbers and arrays that were seen to differ, which are itself or inside it
 
 
 @dataclass
@@ -248,6 +260,7 @@ class Recompiled:
     calls: int = 0
     changes: list[Recompilation] = field(default_factory=list)
     made_at: Stack = field(default_factory=list)
+    closure: list[ClosedOver] | None = None  # of it, or of a static function, where that is made anew each time
 
 
 class Input(NamedTuple):

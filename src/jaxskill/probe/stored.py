@@ -51,6 +51,7 @@ class Result:
     carried: bool = False  # its site feeds it back to itself
     read: bool = False  # by the host
     leftover: str | None = None  # what it is, if not a result: "a loop variable"
+    column_labels: list[str] = field(default_factory=list)  # of plotted data, from the labels of its axes
 
 
 @dataclass
@@ -258,30 +259,38 @@ _POINTER_BYTES = struct.calcsize("P")
 
 
 def open_value(
-    name: str, value: Any, *, consume: bool = False, max_depth: int = MAX_DEPTH, skip: Sequence[Any] = ()
+    name: str,
+    value: Any,
+    *,
+    consume: bool = False,
+    max_depth: int = MAX_DEPTH,
+    skip: Sequence[Any] = (),
+    skip_packages: Sequence[str] = (),
 ) -> tuple[list[tuple[str, Any]], list[tuple[str, str]]]:
     """The leaves by path, and the paths that could not be opened, each with a sentence that says why.
 
     Paths extend `name` as JAX spells them: `out['w'][0].bias`. None has no leaves. An iterator is used up, as far as
     MAX_ITEMS, only with `consume`. Arrays are handed back as they are, so this waits for no device. The very
-    objects in `skip` are passed over, wherever they occur.
+    objects in `skip`, and all objects of the classes of `skip_packages`, are passed over wherever they occur.
     """
-    opener = _Opener(consume, max_depth, skip)
+    opener = _Opener(consume, max_depth, skip, skip_packages)
     opener.open(name, value, 0)
     return opener.leaves, opener.gaps
 
 
 class _Opener:
-    def __init__(self, consume: bool, max_depth: int, skip: Sequence[Any]) -> None:
+    def __init__(self, consume: bool, max_depth: int, skip: Sequence[Any], skip_packages: Sequence[str]) -> None:
         self.consume, self.max_depth = consume, max_depth
         self.leaves: list[tuple[str, Any]] = []
         self.gaps: list[tuple[str, str]] = []
-        self._skipped = set(map(id, skip))
+        self._skipped, self._skipped_packages = set(map(id, skip)), skip_packages
         self._ancestors: set[int] = set()  # what a cycle leads back to is being opened already
         self._visits = 0
 
     def open(self, name: str, value: Any, depth: int) -> None:
         if value is None or id(value) in self._ancestors or id(value) in self._skipped:
+            return
+        if str(type(value).__module__).partition(".")[0] in self._skipped_packages:
             return
         self._visits += 1
         if len(self.leaves) >= MAX_LEAVES or self._visits > 5 * MAX_LEAVES:

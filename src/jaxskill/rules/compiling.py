@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from jaxskill.answer import show_bytes, show_ms, where
 from jaxskill.probe.frames import Frame
-from jaxskill.probe.records import CompiledProgram, Difference, Recompiled, Repeat
+from jaxskill.probe.records import ClosedOver, CompiledProgram, Difference, Recompilation, Recompiled, Repeat
 from jaxskill.rules import jitting
 from jaxskill.rules.account import total
 from jaxskill.rules.evidence import (
@@ -41,6 +41,11 @@ HOLDING_SHARE = 0.6  # of the compile time, that the function which is blamed mu
 _NEEDLESS = ("function", "identity", "weak")
 _BUCKETABLE = ("shape", "static", "structure", "dtype", "function-and-shape")
 _MADE_ANEW = ("function", "function-and-shape")
+_MAKE_IT_ONCE = "Define the function and jit it only once, at the top level."
+_PASS_ITS_CLOSURE = (
+    "Pass the values that it closes over as arguments, and mark those static that are functions or set a shape, a "
+    "length or a branch. If such a function or an optimiser is made anew too, make it inside, from its numbers."
+)
 _HIDE_PADDING = (
     "Padding silently changes whatever depends on the length, such as a mean, an `argmax`, a softmax, a solve or "
     "`x[-1]`. So pass a mask or the true length as an array, apply it in each such place, and cut the padding off the "
@@ -113,6 +118,8 @@ def _main_cause(row: Recompiled) -> tuple[str, list[Difference], float]:
     for change in row.changes:
         # A function made anew compiles again whatever else changed, so that cause comes first.
         first = min(change.what, key=lambda what: what.aspect != "function", default=None)
+        if first and first.aspect == "identity" and change.has_other_shapes:  # reusing the object would save nothing
+            first = next((what for what in change.what if _cause(what) == "shape"), first)
         cause = _cause(first) if first else "unknown"
         if cause in ("function", "identity") and change.is_other_code:  # as when it is given another model or policy
             cause = "needed"
@@ -150,12 +157,14 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
     at = made_at or call or row.source
     is_hidden = cause not in (*_MADE_ANEW, "context", "unknown") and not _is_users_name(evidence, row, changes[0].path)
     why, fix = _explain_hidden(evidence, cause, changes, at) if is_hidden else _explain(row, cause, changes, at)
-    if cause == "function" and row.kind == "loop" and at:
-        if tried := jitting.tried_fix(evidence, [at, *row.stack[1:]]):
-            fix = tried
-        else:
-            holder = [node for node in evidence.sources.around(at) if isinstance(node, ast.FunctionDef)]
-            fix += evidence.keep_out_of_jit([at._replace(line=node.lineno) for node in holder])
+    if cause == "function" and at:
+        fix = _fix_for_new_function(evidence, row, at)
+    elif cause == "identity" and at and row.closure is not None:
+        fix = (
+            f"Put the call at {where(at)}, with the definition of the function that it passes, in one function under "
+            f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Pass that the call's other "
+            f"arguments, static if they are so now. {_how_to_pass(row.closure, row.changes)}"
+        )
     building = (part for part in evidence.account.parts if part.build and part.build.name == row.name)
     return Found(
         "warning" if (often or costly) and not bucketed else "note",
@@ -178,6 +187,48 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
         steady_s=evidence.account.steady_part(lost, building),
         subject=evidence.sources.outermost_loop(row.stack) if row.kind == "loop" else None,
     )
+
+
+def _fix_for_new_function(evidence: Evidence, row: Recompiled, at: Frame) -> str:
+    fix = _MAKE_IT_ONCE
+    if row.kind == "loop":
+        if tried := jitting.tried_fix(evidence, [at, *row.stack[1:]]):
+            return tried
+        fix = (
+            f"Put the `{row.name}` at {where(at)}, with the definition of its body, in one function under "
+            f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Pass that the operands of the "
+            f"`{row.name}`, and mark static any that is a length."
+        )
+    passing = _PASS_ITS_CLOSURE if row.closure is None else _how_to_pass(row.closure, row.changes)
+    return f"{fix} {passing}{evidence.keep_out_of_jit([row.source] if row.source else [])}"
+
+
+def _how_to_pass(closure: list[ClosedOver], changes: list[Recompilation]) -> str:
+    """A number that never changes is made static, since the function may need its value while it is traced."""
+    traced_kinds = ["float"] if any(change.has_other_shapes for change in changes) else ["float", "integer"]
+    traced = [one.name for one in closure if one.kind == "arrays" or (one.varying and one.kind in traced_kinds)]
+    static = [one.name for one in closure if one.kind in ("float", "integer", "setting") and one.name not in traced]
+    sentences = [] if closure else ["It closes over nothing."]
+    if traced or static:
+        sentences.append(f"Make arguments of {listed(traced + static, jitting.MAX_NAMED)}, which it closes over.")
+    if static:
+        sentences.append(f"Mark {listed(static, jitting.MAX_NAMED)} static.")
+    for one in closure:
+        varying = listed(one.varying, MAX_NAMED)
+        if one.kind == "function" and varying:
+            sentences.append(
+                f"`{one.name}` is made anew too, with another {varying} each time, so it cannot be static. Make it "
+                "inside the new function, from arguments: traced ones for what differs, and static ones for the rest."
+            )
+        elif one.kind == "function":
+            sentences.append(f"`{one.name}` is made anew too, though always alike. Make it only once as well.")
+        elif one.kind == "object":
+            changing = f", in which {varying} changed" if varying else ""
+            sentences.append(
+                f"Do not pass `{one.name}` itself{changing}. Pass the parts of it that are read: arrays and floats as "
+                "they are, and the rest static."
+            )
+    return " ".join(sentences)
 
 
 def _values(changes: Iterable[Difference]) -> list[str]:
@@ -245,20 +296,9 @@ def _explain(row: Recompiled, cause: str, changes: list[Difference], at: Frame |
             f"varies to a fixed size, or to a few bucket sizes, and pass it to one jitted function. {_HIDE_PADDING}",
         )
     if cause == "function" and row.kind == "loop":
-        holder = f"`{at.function}`" if at and at.function != "<module>" else "the function which that line calls"
-        return (
-            f"its body is a new function object each time that {where(at)} runs",
-            f"Put `jax.jit` on {holder}, and pass what changes as arguments. Name any that set a shape or a length in "
-            "`static_argnames`, and any that are functions. If such a function is made anew too, make it inside, from "
-            "its numbers.",
-        )
+        return f"its body is a new function object each time that {where(at)} runs", _MAKE_IT_ONCE
     if cause == "function":
-        return (
-            f"{where(at)} jits a new function object each time",
-            "Define the function and call `jax.jit` once, outside the loop or method. Pass the values that it closes "
-            "over as arguments, and mark those static that are functions or set a shape, a length or a branch. A "
-            "static function or optimiser must be made only once too, or it compiles again just the same.",
-        )
+        return f"{where(at)} jits a new function object each time", _MAKE_IT_ONCE
     if cause == "unknown":
         return (
             "of something that was not seen: its arguments were alike",
@@ -273,17 +313,26 @@ def _explain(row: Recompiled, cause: str, changes: list[Difference], at: Frame |
     values = _values(change for change in changes if change.path == path)
     shown = listed(values, 2) if row.count <= len(row.changes) + 1 else f"{listed(values[:2])} and more"
     made = values[0].rpartition(" at ")[0]
+    has_other_numbers = any(change.has_other_numbers for change in row.changes)
     if cause == "identity" and made.endswith((".init_fn", ".update_fn")):  # the two halves of an Optax optimiser
         return (
             f"`{path}` belongs to a new optimiser each time, which is compared by identity",
-            "Make the optimiser once. If a setting such as its learning rate varies, wrap it in "
-            "`optax.inject_hyperparams`, and set that in `opt_state.hyperparams`.",
+            "Its settings differ, so make it once with `optax.inject_hyperparams`. After each `init`, set them in "
+            "`opt_state.hyperparams`, as float32 arrays."
+            if has_other_numbers
+            else "Make the optimiser only once, and reuse it.",
         )
     if cause == "identity" and made.endswith(("<lambda>", "partial")):
         return (
             f"`{path}` is a new `{made}` object each time, and is compared by identity",
             f"Define that function once, at the top level. Stop marking `{path}` static, and pass "
-            "`jax.tree_util.Partial(function, ...)` with the arrays that it closes over.",
+            "`jax.tree_util.Partial(function, ...)` with the arrays that it closes over. Keep shapes and flags static.",
+        )
+    if cause == "identity" and has_other_numbers:
+        return (
+            f"`{path}` is a new `{made}` object each time, is compared by identity, and holds other numbers",
+            f"Reusing one object would change the results. Take the numbers that differ out of `{path}`, and pass "
+            "them as traced arguments. Make what is left of it only once.",
         )
     return {
         "shape": (
@@ -347,7 +396,7 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
         fix = "Make that exponent a float, as in `base ** float(step)`. JAX compiles each integer power by itself."
     elif any(one.kind == "mask" and one.at[:2] == at[:2] for one in evidence.trials.obstacles):
         why = "a boolean mask selects another number of elements each time"
-        fix = "Use `jnp.where` in place of indexing with a boolean mask, there and on the related lines."
+        fix = "Use `jnp.where` in place of indexing with a boolean mask, there and wherever else that is done."
     elif all(jitting.TAKING_APART.fullmatch(row.name) for row in rows):
         fix = jitting.fix_for_indexing(evidence, at)
     elif isinstance(loop, Frame) and len(worst.stack) > 1:  # no loop of the user's shows that they change over time
@@ -358,8 +407,8 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
         is_a_guess = not tried and evidence.share(lost) < COSTLY_SHARE
         fix = tried or (
             f"Put the function that `{evidence.sources.statement(loop)}` calls under "
-            f"`{evidence.sources.usual_jit(loop)}`, which compiles it as a whole. If its shapes change from call to "
-            f"call, make them fixed first.{evidence.keep_out_of_jit([loop])}"
+            f"`{evidence.sources.usual_jit(loop)}`, which compiles it as a whole. Mark static its functions and "
+            f"flags. If its shapes change from call to call, make them fixed first.{evidence.keep_out_of_jit([loop])}"
         )
     return Found(
         "note" if is_a_guess else "warning",
@@ -449,9 +498,7 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
         f"Rewrite `{evidence.sources.code(loop.at)}` as `jax.lax.scan` or `jax.lax.fori_loop`, with what the body "
         "updates as the carry. If its turns are independent, use `jax.vmap` or one array operation."
     )
-    inner = (other for other in sizes if other != loop and loop in dict(evidence.sources.loops([other.at])))
-    if nested := next(inner, None):
-        fix += f" Rewrite the loop inside it at {where(nested.at)} too, since a traced counter cannot bound a `range`."
+    fix += "".join(f" {sentence}" for sentence in _needs_for_a_traced_turn(evidence, loop))
     builtins = () if loop.is_statement else map(iterating_builtin, evidence.sources.around(loop.at))
     if builtin := next(filter(None, builtins), None):
         what = f"loop in Python's `{builtin}`"
@@ -478,6 +525,41 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
         estimated=True,
         subject=loop,
     )
+
+
+def _needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
+    """What else must change in a `for` statement, once its variables are traced and its body runs only once."""
+    statement = evidence.sources.own_statement(loop.at)
+    if not isinstance(statement, ast.For):
+        return []
+    variables = {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
+
+    def needs_the_turn(node: ast.AST) -> bool:
+        return any(isinstance(part, ast.Name) and part.id in variables for part in ast.walk(node))
+
+    sentences: dict[str, ast.stmt | ast.expr] = {}
+    for node in (node for inner in statement.body for node in ast.walk(inner)):
+        if isinstance(node, ast.For) and needs_the_turn(node.iter):
+            sentence = (
+                "The `range` at {} depends on the turn, so write that loop as `jax.lax.fori_loop` too. Under `grad`, "
+                "give it fixed bounds, and skip turns with `jnp.where`."
+            )
+        elif isinstance(node, (ast.If, ast.IfExp)) and needs_the_turn(node.test):
+            sentence = "The `if` at {} depends on the turn, so write it with `jnp.where` or `jax.lax.cond`."
+        elif isinstance(node, ast.Subscript) and any(map(needs_the_turn, _slices(node))):
+            sentence = "The slice at {} depends on the turn: use `jax.lax.dynamic_slice`, or a mask if its size varies."
+        elif isinstance(node, ast.Subscript) and needs_the_turn(node.slice):
+            sentence = "Whatever the turn indexes, as at {}, must be a JAX array, and no list or NumPy array."
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "append":
+            sentence = "Return what is appended at {} as the output of `scan`, which stacks it."
+        else:
+            continue
+        sentences.setdefault(sentence, node)
+    return [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
+
+
+def _slices(node: ast.Subscript) -> list[ast.Slice]:
+    return [part for part in ast.walk(node.slice) if isinstance(part, ast.Slice)]
 
 
 def _nests_derivatives(evidence: Evidence, loop: Loop) -> bool:

@@ -275,13 +275,23 @@ class Evidence:
         return any(sign in text for sign in ("resource_exhausted", "out of memory", "memoryerror"))
 
     def keep_out_of_jit(self, lines: Iterable[Frame]) -> str:
-        """A sentence to follow the advice to jit these lines, if that alone would change the result."""
-        if found := self.sources.impure_call(lines, self.files):
-            return (
-                f" Keep `{found[1]}` at {where(found[0])} outside, and pass its result in: under `jit` it would run "
+        """Sentences to follow untried advice to jit these lines, on all that `jit` would run only once."""
+        calls: list[str] = []
+        stores: list[str] = []
+        for file, node in self.sources.reached_nodes(lines, self.files):
+            if is_impure_call(node, self.sources.text(file)):
+                calls.append(f"`{ast.unparse(node.func)}` at {where(Frame(file, node.lineno, ''))}")
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                stores.append(ast.unparse(node))
+        cautions = ""
+        if calls := list(dict.fromkeys(calls))[:MAX_CAUTIONS]:
+            cautions += (
+                f" Keep {' and '.join(calls)} outside, and pass in the result of each call: under `jit` it would run "
                 "only once."
             )
-        return ""
+        if stores:
+            cautions += f" Pass in and return {listed(stores, MAX_CAUTIONS)}: under `jit`, assigning to it is lost."
+        return cautions
 
     def on_same_target(self, step: Suggestion) -> list[Suggestion]:
         """The step, for the program of this run. There is none from another folder, where its paths would be wrong."""
@@ -323,6 +333,7 @@ MAX_FILE_BYTES = 2 << 20
 MAX_CODE_LETTERS = 100
 _IGNORE = re.compile(r"#\s*jaxskill:\s*ignore(?:\[([^\]]*)\])?")
 TIMER_LINES = 3
+MAX_CAUTIONS = 5
 _TIMER = re.compile(r"perf_counter|timeit|time\.time|block_until_ready")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPING_CALL = re.compile(r"map|((functools|ft)\.)?reduce|((itertools|it)\.)?(accumulate|starmap)")
@@ -429,17 +440,14 @@ class Sources:
                 if is_statement or _is_looping_expression(node):
                     yield Loop(frame._replace(line=node.lineno), is_statement), frame
 
-    def impure_call(self, lines: Iterable[Frame], files: Sequence[str]) -> tuple[Frame, str] | None:
-        """A call that jit would freeze, on these lines or in the functions of these files that they name."""
+    def reached_nodes(self, lines: Iterable[Frame], files: Sequence[str]) -> Iterator[tuple[str, ast.AST]]:
+        """All that is on these lines, or in the functions of these files that they name, each with its file."""
         for line in dict.fromkeys(lines):
             statement = self.statements(line)[-1:]
             own = [*statement, *self.reached_functions(line.file, statement)]
             others = {file: list(self.reached_functions(file, own)) for file in files if file != line.file}
             for file, parts in {line.file: own, **others}.items():
-                for node in (node for part in parts for node in ast.walk(part)):
-                    if is_impure_call(node, self.text(file)):
-                        return self.frame_at(file, node.lineno), ast.unparse(node.func)
-        return None
+                yield from ((file, node) for part in parts for node in ast.walk(part))
 
     def reached_functions(self, file: str, statements: Sequence[ast.AST]) -> dict[ast.AST, str]:
         """The file's functions that these statements name or call as methods, directly or not, with their names."""

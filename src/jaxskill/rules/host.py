@@ -176,7 +176,7 @@ def _wrapper(evidence: Evidence, work: Work, wrapper: Frame) -> tuple[str, str]:
             "the step is passed, such as metrics. Replace the step's `nnx.jit` with `jax.jit`: it closes over "
             "`graphdef`, takes `state`, calls `nnx.merge(graphdef, state)`, and returns their new `nnx.state` beside "
             "its other results. Call `nnx.update` on the same tuple with `state` before anything else reads one of "
-            "them, inside the loop too.",
+            "them, inside the loop too, and take a new `nnx.state` after anything else changes one, as `reset` does.",
         )
     if library == "equinox":
         return why, (

@@ -282,7 +282,7 @@ def _fix_for_filling(at: Frame, ops: list[CallSite]) -> str | None:
         return None
     inner = _totals(on_line, lambda site: site.stack[0]).most_common(3)
     return (
-        f"The operations at {_places(line for line, _ in inner)} only build arrays from the host's data. Build "
+        f"The operations at {_places(line for line, _ in inner)} only build arrays from small parts. Build "
         "them with NumPy there, and pass the finished arrays to JAX."
     )
 
@@ -413,10 +413,16 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
     chosen = [pair for pair in savings[:MAX_REGIONS] if pair[0] >= MIN_REGION_SHARE]
     saving, fixes = sum(share for share, _ in chosen), [_advice(region) for _, region in chosen]
     fix = " ".join(f"({number}) {one}" for number, one in enumerate(fixes, 1)) if fixes[1:] else "".join(fixes)
-    if saving < SMALL_SAVING and (obstacles := _costliest_obstacles(evidence, loop, shares)):
+    obstacles = _costliest_obstacles(evidence, loop, shares) if saving < SMALL_SAVING else []
+    if _loop_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
+        obstacles = [one for one in obstacles if one.kind != "argument"]
+    if obstacles:
         reasons = " ".join(f"{where(one.at)} {_OBSTACLES[one.kind].format(one.detail)}." for one in obstacles)
         rewrite = f"{reasons} Then put `{evidence.sources.statement(obstacles[0].statement)}` under `jit`."
-        fix += f" Better still, rewrite what `jit` refuses. {rewrite}" if chosen else f"`jit` refuses this. {rewrite}"
+        if chosen:
+            fix += f" Better still, rewrite what `jit` refuses. {rewrite}"
+        else:
+            fix = f"`jit` refuses this. {rewrite}{_cautions(evidence, obstacles[0].statement, ops)}"
     if fix:
         return _Plan(fix, saving, bool(chosen))
     gains_little = any(region.holds(site.stack) for region in evidence.trials.regions for site in ops)
@@ -467,13 +473,14 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
     jit, statement = evidence.sources.usual_jit(at), evidence.sources.statement(at)
     cut_short = evidence.trials.cut_short if evidence.run.has_state(TRIALS.name) else "the run has no trials"
     beneath = _beneath(at, ops)
-    caution = evidence.keep_out_of_jit([at, *(frame for site in beneath for frame in site.stack[:-1])])
+    caution = _cautions(evidence, at, ops)
     if was_searched and not cut_short:
         fix = f"Do the work of `{statement}` on whole arrays, or write the loop as `jax.lax.scan`."
         if inner := _loop_called_from(evidence, at, beneath):
             fix = (
                 f"Write the loop at {where(inner.at)} as `jax.lax.scan`, with all that it updates in the carry. Then "
-                f"put what `{statement}` calls under `{jit}`, only once, or each call would compile that loop again."
+                f"put what `{statement}` calls under `{jit}`, only once, or each call would compile that loop again. "
+                "Close over the objects that it uses."
             )
         return _Plan(fix + caution, saving=0.0)
     fix = f"Put the code around `{statement}` in one function under `{jit}`. Pass in and return whatever changes."
@@ -481,12 +488,25 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
     return _Plan(fix + (f" This was not tried, since {cut_short}." if cut_short else ""), saving=1.0)
 
 
+def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
+    """A trial stops at its first obstacle. These are all that the run and the source show beneath a line."""
+    called = (frame for site in _beneath(at, ops) for frame in _called_by(at, site.stack))
+    cautions = evidence.keep_out_of_jit([at, *called])
+    reads = {site.stack[0] for site in evidence.reads.sites if at[:2] in (frame[:2] for frame in site.stack)}
+    if reads:
+        cautions += f" Values are read on the host at {_places(reads)}: keep them as arrays, and read them outside."
+    return cautions
+
+
+def _called_by(at: Frame, stack: Stack) -> Stack:
+    return list(itertools.takewhile(lambda frame: frame[:2] != at[:2], stack))
+
+
 def _loop_called_from(evidence: Evidence, at: Frame, beneath: list[CallSite]) -> Loop | None:
     """The busiest loop in the functions that a line calls. A backward pass runs at the line itself, outside it."""
     operations = Counter[Loop]()
     for site in beneath:
-        called = list(itertools.takewhile(lambda frame: frame[:2] != at[:2], site.stack))
-        if loop := evidence.sources.outermost_loop(called):
+        if loop := evidence.sources.outermost_loop(_called_by(at, site.stack)):
             operations[loop] += site.count
     busiest = operations.most_common(1)
     return next((loop for loop, count in busiest if count >= INNER_LOOP_SHARE * _count(beneath)), None)

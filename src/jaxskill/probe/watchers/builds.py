@@ -15,6 +15,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import jax
@@ -27,6 +28,7 @@ from ..hooks.internals import size_bytes
 from ..host import peak_rss_bytes
 from ..program import graphs
 from ..records import CompiledProgram, Difference, Floors, LargestValue, Layout, LoweredProgram, Recompiled
+from . import scopes
 
 Signature = dict[str, dict[str, Any]]  # everything that jit's cache is keyed on, as {argument path: {aspect: value}}
 
@@ -35,6 +37,7 @@ MAX_LISTED_HISTORIES = 300
 KEPT_CHANGES = 48  # of one function
 KEPT_DIFFERENCES = 6
 KEPT_SIGNATURES = 4  # besides the first
+KEPT_CLOSURES = 12  # function objects of one definition
 CHEAP_MISSES = 100  # after so many misses of the fast path, only those that really trace are described
 REAL_TRACE_S = 1e-3
 MAX_STATIC_NODES, MAX_STATIC_DEPTH, MAX_STATIC_PARTS = 500, 6, 200
@@ -58,6 +61,11 @@ class BuildWatcher:
         self._signatures: weakref.WeakKeyDictionary[Trace, Signature] = weakref.WeakKeyDictionary()
         self._histories: dict[object, tuple[Function, Recompiled, list[Signature], int]] = {}
         self._contents: set[tuple[object, int]] = set()  # a history's key, with the hash of what a program held
+        self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._objects_made = Counter[CodeType]()
+        self._closures: dict[CodeType, scopes.Closures] = {}
+        self._closed_over: weakref.WeakKeyDictionary[Traceable, tuple[scopes.Closures, frozenset[Any]]]
+        self._closed_over = weakref.WeakKeyDictionary()
         self._programs: list[CompiledProgram] = []
         self._not_yet_called: dict[Program, CompiledProgram] = {}  # eager operations
         self._eager_results: list[tuple[CompiledProgram, weakref.ref[Any]]] = []
@@ -74,11 +82,24 @@ class BuildWatcher:
         trace, traceable = event.trace, event.trace.traceable
         is_op = traceable.function.kind == "op" if traceable.function else not traceable.made_at
         takes_function = is_op and any(map(inspect.isfunction, trace.args))  # as `odeint` does
+        if traceable.made_at or trace.control_flow:
+            for function in (*traceable.static_arguments(trace.args, trace.kwargs).values(), trace.callable):
+                self._follow_closure(traceable, function)
         if trace.jaxpr is not None and (takes_function or not is_op):
             misses = self._misses[traceable] = self._misses.get(traceable, 0) + 1
             if misses <= CHEAP_MISSES or (trace.seconds or 0) > REAL_TRACE_S:
                 is_wrapped = misses > 1 and bool(traceable.made_at) and not traceable.by_user
                 self._signatures[trace] = _signature(trace, _callers_names() if is_wrapped else {})
+
+    def _follow_closure(self, traceable: Traceable, function: Any) -> None:
+        """The first function object of a definition is only counted, since most have no second."""
+        if (found := scopes.users_function(function)) and function not in self._followed:
+            self._followed.add(function)
+            code = found[0].__code__
+            self._objects_made[code] += 1
+            if 1 < self._objects_made[code] <= KEPT_CLOSURES:
+                closures = self._closures.setdefault(code, scopes.Closures())
+                self._closed_over[traceable] = closures, closures.add(*found)
 
     def _lowering(self, event: events.LoweringStarted) -> None:
         self._latest = event.program
@@ -119,13 +140,18 @@ class BuildWatcher:
         equations = [] if is_op else [one for part in program.parts for one in internals.opened(part).eqns]
         is_other_code = self._is_new(key, (equation.primitive for equation in equations))
         has_other_shapes = self._is_new(key, map(_sizes, equations))
+        has_other_numbers = self._is_new((key, "numbers"), _numbers(equations))
+        if trace and trace.traceable in self._closed_over:
+            closures, flags = self._closed_over[trace.traceable]
+            history.closure = closures.variables()
+            is_other_code |= self._is_new((key, "flags"), flags) and history.closure is not None
         if earlier and not is_earlier:  # against the nearest earlier call, which need not be the last
             what = min((_differences(old, signature) for old in reversed(earlier)), key=len)
             since = self._bus.totals.dispatches - dispatches_before
-            change = records.Recompilation(
-                program.seconds, program.stack, what[:KEPT_DIFFERENCES], since, is_other_code, has_other_shapes
+            contents = is_other_code, has_other_shapes, has_other_numbers
+            history.changes.append(
+                records.Recompilation(program.seconds, program.stack, what[:KEPT_DIFFERENCES], since, *contents)
             )
-            history.changes.append(change)
         earlier.append(signature)
         del earlier[1:-KEPT_SIGNATURES]
 
@@ -241,6 +267,14 @@ def _through_library() -> bool:
 def _sizes(equation: Any) -> Hashable:
     """What a compilation fixes, and no argument can change afterwards."""
     return equation.params.get("length"), *(getattr(result.aval, "shape", None) for result in equation.outvars)
+
+
+def _numbers(equations: list[Any]) -> Iterator[Hashable]:
+    """Each literal, with the primitive that takes it."""
+    for equation in equations:
+        for atom in equation.invars:
+            if graphs.is_literal(atom) and not atom.aval.shape:
+                yield equation.primitive, str(atom.val)
 
 
 def _transformations() -> tuple[str, ...]:

@@ -90,7 +90,7 @@ class ResultWatcher:
         self._made: dict[int, tuple[_Made, weakref.ref[Any]]] = {}
         self._contents: weakref.WeakKeyDictionary[Program, _Content] = weakref.WeakKeyDictionary()
         self._calls: dict[tuple[Site, int], tuple[_Content, int]] = {}
-        self._figures: dict[str, list[tuple[str, Any]]] = {}
+        self._figures: dict[str, list[tuple[str, Any, list[str]]]] = {}
         self._saved_figures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._held_bytes = self._dispatches = 0
         self._jitted: set[str] = set()
@@ -223,8 +223,8 @@ class ResultWatcher:
             if manager.canvas.figure not in self._saved_figures:
                 self._saving_figure(manager.canvas.figure, None)
         for figure, parts in self._figures.items():
-            for part, data in parts:
-                yield Result({"name": f"{figure}, {part}"}, "figure", f"{figure}, {part}"), data
+            for part, data, labels in parts:
+                yield Result({"name": f"{figure}, {part}"}, "figure", f"{figure}, {part}", column_labels=labels), data
 
     # The end of the run
 
@@ -288,7 +288,8 @@ class ResultWatcher:
             not_the_users = _IPYTHON_NAMES if "_ih" in variables else ()
             for variable, value in variables.items():
                 if not variable.startswith("_") and variable not in not_the_users and _may_hold_results(value):
-                    for name, leaf in _lists_as_arrays(stored.open_value(prefix + variable, value)[0]):
+                    opened, _ = stored.open_value(prefix + variable, value, skip_packages=_REPORTING_LIBRARIES)
+                    for name, leaf in _lists_as_arrays(opened):
                         is_a_time = name.endswith(source.time_fields)
                         if type(leaf) is not str:
                             found[name] = leaf, "a time" if is_a_time else source.leftovers.get(variable)
@@ -371,15 +372,12 @@ def _namespaces(scopes: list[FrameType], main: dict[str, Any]) -> Iterator[tuple
 
 
 def _may_hold_results(value: Any) -> bool:
-    """Code, and the objects of libraries that deal in no numbers, such as loggers and figures, do not."""
+    """Code, and the objects of the standard library that deal in no numbers, such as loggers, do not."""
     package = str(type(value).__module__).partition(".")[0]
     is_code = isinstance(value, (type, type(sys))) or (
         callable(value) and package in ("builtins", "jax", "jaxlib", "functools")
     )
-    return not is_code and (
-        package not in (*sys.stdlib_module_names, *_REPORTING_LIBRARIES)
-        or package in ("builtins", "collections", "types")
-    )
+    return not is_code and (package not in sys.stdlib_module_names or package in ("builtins", "collections", "types"))
 
 
 def _lists_as_arrays(opened: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -485,8 +483,8 @@ def _is_a_time(node: ast.expr, times: set[str]) -> bool:
     return isinstance(node, ast.Name) and node.id in times
 
 
-def _plotted(figure: Any) -> Iterator[tuple[str, Any]]:
-    """The numbers behind a Matplotlib figure's lines, images, bars and collections."""
+def _plotted(figure: Any) -> Iterator[tuple[str, Any, list[str]]]:
+    """The numbers behind a Matplotlib figure's lines, images, bars and collections, and the labels of their columns."""
     import numpy as np
 
     def numbers(data: Any) -> Any:
@@ -507,8 +505,9 @@ def _plotted(figure: Any) -> Iterator[tuple[str, Any]]:
             parts += [("points", collection.get_offsets()), ("colours", collection.get_array()), ("arrows", arrows)]
             parts += [("outlines", np.concatenate(outlines))] if outlines and arrows is None else []
             parts += [("levels", getattr(collection, "levels", None))]
-        counts = Counter[str]()
+        counts, labels = Counter[str](), [axes.get_xlabel(), axes.get_ylabel()]
+        column_labels = {"line": labels, "points": labels, "bars": 2 * labels}  # a bar has a corner and a size
         for kind, data in parts:
             if data is not None:
                 counts[kind] += 1
-                yield f"axes {number}, {kind} {counts[kind]}", numbers(data)
+                yield f"axes {number}, {kind} {counts[kind]}", numbers(data), column_labels.get(kind, [])

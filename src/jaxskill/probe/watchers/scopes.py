@@ -11,8 +11,10 @@ import ast
 import collections
 import contextlib
 import copy
+import dis
 import enum
 import functools
+import inspect
 import linecache
 import pickle
 import sys
@@ -30,6 +32,7 @@ from .. import frames
 from ..hooks import events, internals, interpreter
 from ..hooks.arrays import hold
 from ..hooks.events import Budget, Bus, Site
+from ..records import ClosedOver, ClosedOverKind
 
 MIN_EAGER_OPS = 100  # in the whole program, before any scope is kept
 FIRST_COUNT, EARLY_COUNT = 2, 8  # a scope is kept when a site beneath it has run 2, 4 and 8 times, then 32, 128, ...
@@ -168,11 +171,7 @@ class Describer:
         is_public = vars(sys.modules.get(function.__module__, sys)).get(function.__name__) is function
         if not function.__closure__ or (is_public and not frames.is_user_file(code.co_filename)):
             return Copy("same", types.FunctionType, function, id(function)), {}
-        cells = {}
-        for name, cell in zip(code.co_freevars, function.__closure__, strict=True):
-            with contextlib.suppress(ValueError):  # it has not been assigned yet
-                cells[name] = cell.cell_contents
-        cells |= {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        cells = _cells(function) | {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         return _identified(Copy("closure", types.FunctionType, (code, function.__globals__)), function), cells
 
     def _follow(self, function: Any) -> None:
@@ -194,6 +193,14 @@ class Describer:
 
 _UNKEPT = Copy("made", Unkept, Unkept)
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__")
+
+
+def _cells(function: Any) -> dict[str, Any]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            cells[name] = cell.cell_contents
+    return cells
 
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:
@@ -269,6 +276,12 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(code.co_freevars, *inner)
 
 
+@functools.cache
+def global_names(code: types.CodeType) -> frozenset[str]:
+    """The global variables that a function reads itself."""
+    return frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
+
+
 class Builder:
     """Makes new objects from descriptions. Values that were one object are one again."""
 
@@ -339,6 +352,102 @@ def paths(described: Copy, path: Path = (), seen: set[Copy] | None = None) -> It
         for key, part in described.parts.items():
             yield (*path, (described, key))
             yield from paths(part, (*path, (described, key)), seen)
+
+
+# A function that is made anew
+
+
+class Closures:
+    """Compares the function objects that one definition makes, to tell what a single one would have to be passed."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._latest: Copy | None = None
+        self._kinds: dict[str, ClosedOverKind] = {}
+        self._own: list[str] = []  # the others are global variables, which matter only if they change
+        self._replaced: set[str] = set()
+        self._varying: dict[str, set[str]] = {}
+
+    def add(self, function: Any, bound: dict[str, Any]) -> frozenset[tuple[str, Any]]:
+        """Returns the flags and strings among its variables, for each of which `jit` must compile in any case."""
+        own = _cells(function) | bound
+        values = _global_reads(function) | own
+        earlier, described = self._latest, Describer().variables(values)
+        self._latest, self._own, self._count = described, list(own), self._count + 1
+        self._kinds = {name: _kind_of_variable(value) for name, value in values.items()}
+        if earlier:
+            self._replaced.update(path[0][1] for path in differences(described, earlier))
+            before = _data_in(earlier)
+            for keys, mark in _data_in(described).items():
+                if before.get(keys, mark) != mark:
+                    named = (key for key in reversed(keys) if type(key) is str and key not in _FUNCTION_ATTRIBUTES)
+                    self._varying.setdefault(keys[0], set()).add(next(named))
+        return frozenset((name, value) for name, value in own.items() if type(value) in (bool, str))
+
+    def variables(self) -> list[ClosedOver] | None:
+        """None until two function objects have been compared."""
+        if self._count < 2:
+            return None
+        found = []
+        for name, kind in self._kinds.items():
+            varying = sorted(self._varying.get(name, ()))
+            if kind == "function" and name not in self._replaced:
+                kind = "setting"
+            elif kind == "setting" and varying:
+                kind = "object"
+            if name in self._own or name in self._replaced:
+                found.append(ClosedOver(name, kind, varying))
+        return found
+
+
+def users_function(wrapped: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The user's function beneath transformations, `partial` and a method, with the arguments that those bind."""
+    if not (inspect.isroutine(wrapped) or type(wrapped) is functools.partial):
+        return None
+    function, args, keywords = wrapped, (), {}
+    if type(function) is functools.partial:
+        function, args, keywords = function.func, function.args, function.keywords
+    if type(function) is types.MethodType:
+        function, args = function.__func__, (function.__self__, *args)
+    function = inspect.unwrap(function)
+    if type(function) is not types.FunctionType or not frames.is_user_file(function.__code__.co_filename):
+        return None
+    return function, dict(zip(function.__code__.co_varnames, args, strict=False)) | keywords
+
+
+def _global_reads(function: Any) -> dict[str, Any]:
+    """The global variables that it reads, itself or through the functions of its module that it names."""
+    found: dict[str, Any] = {}
+    namespace, codes = function.__globals__, [function.__code__]
+    for code in codes:
+        codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        for name in sorted((global_names(code) & namespace.keys()) - found.keys()):
+            value = found[name] = namespace[name]
+            if type(value) is types.FunctionType and value.__globals__ is namespace:
+                codes.append(value.__code__)
+    return found
+
+
+def _kind_of_variable(value: Any) -> ClosedOverKind:
+    leaves = jax.tree.leaves(value)
+    if any(isinstance(leaf, (jax.Array, np.ndarray)) for leaf in leaves):
+        return "arrays"
+    if isinstance(value, (float, np.floating)):
+        return "float"
+    if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
+        return "integer"
+    by_identity = [leaf for leaf in leaves if type(leaf).__hash__ is object.__hash__ or inspect.isroutine(leaf)]
+    if any(callable(leaf) and not _is_users(type(leaf)) for leaf in by_identity):
+        return "function"
+    is_hashable = type(value).__hash__ is not None
+    return "setting" if is_hashable and all(isinstance(leaf, _SHARED) for leaf in by_identity) else "object"
+
+
+def _data_in(root: Copy) -> dict[tuple[Any, ...], Any]:
+    """The marks of all its numbers and arrays, by their keys."""
+    parts = ((path, path[-1][0].parts[path[-1][1]]) for path in paths(root))
+    data = ((path, part) for path, part in parts if issubclass(part.type, _DATA) and part.type is not bool)
+    return {tuple(key for _, key in path): part.mark for path, part in data}
 
 
 # The user's statements

@@ -11,7 +11,6 @@ import ast
 import contextlib
 import copy
 import dataclasses
-import dis
 import functools
 import itertools
 import sys
@@ -832,8 +831,8 @@ class _Trial:
         """A function that ran and that reads this global variable, or this variable of a closure."""
         if owner.form == "closure":
             return owner.source[0] if owner.source[0] in called else None
-        readers = (code for code in called if self._called[code] == id(owner.source) and name in _global_names(code))
-        return next(readers, None)
+        of_module = (code for code in called if self._called[code] == id(owner.source))
+        return next((code for code in of_module if name in scopes.global_names(code)), None)
 
     def _refusal(self, error: BaseException) -> _Refused:
         stack = frames.traceback_stack(error.__traceback__, MAX_FRAMES)
@@ -891,11 +890,6 @@ def _ignore(*event: Any) -> None:
 def _has_a_while(code: types.CodeType) -> bool:
     statements = (scopes.statements_by_line(code.co_filename).get(line or 0) for _, _, line in code.co_lines())
     return any(statement and isinstance(statement.node, ast.While) for statement in statements)
-
-
-@functools.cache
-def _global_names(code: types.CodeType) -> set[str]:
-    return {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"}
 
 
 @functools.cache
