@@ -14,7 +14,7 @@ from typing import Literal, TypedDict
 from jaxskill.answer import Location, location
 from jaxskill.launch.target import DTYPE_BITS, ArrayType
 from jaxskill.probe.array_facts import Facts, Placement, Stats
-from jaxskill.probe.records import short_dtype
+from jaxskill.probe.target import short_dtype
 
 # On more devices than this, the first three shards and the last are listed, with four devices each.
 LISTED_DEVICES = 64

@@ -37,10 +37,22 @@ def _kinds(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     return kinds
 
 
+def _names_a_stored_run(word: str) -> bool:
+    """A folder, or the manifest in one. A script is told from these without the slow import of the records."""
+    if word.endswith(".json"):
+        from jaxskill.runs import is_run_folder
+
+        return is_run_folder(word)
+    return os.path.isdir(word)
+
+
 def _diagnose_program(
     target: "Target", launch: "Launch", only: set[str], ignore: set[str], check_seconds: float | None
 ) -> "Diagnosis":
     """The rules take long to import, so unless the options name some, that is done while the program runs."""
+    from jaxskill.launch.settings import ask_ahead
+
+    ask_ahead(launch.python, target.path)
     from jaxskill.launch.running import start_task
 
     options = {"watchers": None, "deep_nan": False, "check_seconds": check_seconds}
@@ -61,7 +73,6 @@ def diagnose_command() -> click.Command:
     from jaxskill.cli.options import launch_options, step_option, target_words
     from jaxskill.launch.settings import Launch
     from jaxskill.launch.target import Inputs, parse_target
-    from jaxskill.runs import is_run_folder
 
     @click.command("diagnose")
     @target_words
@@ -127,7 +138,7 @@ def diagnose_command() -> click.Command:
         if pid and (words or module or hardware or inputs.argv() or launch.policy.argv() or launch.python):
             message = "--pid samples a program that is already running, so it takes no target or launch option."
             raise BadInput("usage", message, "Keep only --timeout, --out and the options for the reply.")
-        is_folder = module is None and len(words) == 1 and (os.path.isdir(words[0]) or is_run_folder(words[0]))
+        is_folder = module is None and len(words) == 1 and _names_a_stored_run(words[0])
         if pid or hardware or is_folder:
             from jaxskill import diagnosis
             from jaxskill.rules.engine import chosen_kinds

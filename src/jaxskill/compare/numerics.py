@@ -19,8 +19,8 @@ import numpy as np
 from jaxskill.answer import significant
 from jaxskill.compare.answers import FirstDifference, Leaf, NonFinite, Tolerance
 from jaxskill.launch.running import frame_location
-from jaxskill.probe.records import short_dtype
 from jaxskill.probe.stored import Entry, load
+from jaxskill.probe.target import short_dtype
 
 _CHUNK = 1 << 20
 _RTOL = {"float64": 1e-12, "float32": 1e-5, "float16": 4e-3, "bfloat16": 1.6e-2}  # narrower types get one step

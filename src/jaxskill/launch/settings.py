@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -151,14 +152,33 @@ class Interpreter:
 
 
 @functools.cache
+def _ask(path: str) -> subprocess.Popen[bytes]:
+    unused = subprocess.DEVNULL
+    return subprocess.Popen([path, "-c", _QUESTION], stdin=unused, stdout=subprocess.PIPE, stderr=unused)
+
+
+@functools.cache
 def _inspect(path: str) -> Interpreter | None:
     """None when `path` is no working Python 3."""
     try:
-        done = subprocess.run([path, "-c", _QUESTION], stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
-        executable, version, jax_file = json.loads(done.stdout.splitlines()[-1])
-    except (OSError, ValueError, TypeError, IndexError, subprocess.TimeoutExpired):
+        executable, version, jax_file = json.loads(_ask(path).communicate(timeout=60)[0].splitlines()[-1])
+    except subprocess.TimeoutExpired:
+        _ask(path).kill()
+        return None
+    except (OSError, ValueError, TypeError, IndexError):
         return None
     return Interpreter(executable, tuple(version), jax_file)
+
+
+def ask_ahead(requested: str | None, near: str | None) -> None:
+    """Start the interpreter that `choose_interpreter` will try first, so that it answers while the caller goes on."""
+    with contextlib.suppress(OSError, ValueError):
+        _ask(next(_candidates(near))[1] if requested is None else _executable(requested))
+
+
+def _executable(requested: str) -> str:
+    path = os.path.expanduser(requested)
+    return os.path.join(path, "bin", "python") if os.path.isdir(path) else path
 
 
 def choose_interpreter(
@@ -209,8 +229,7 @@ def _problem(found: Interpreter) -> str | None:
 
 
 def _named(requested: str, need_jax: bool) -> Interpreter:
-    path = os.path.expanduser(requested)
-    found = _inspect(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    found = _inspect(_executable(requested))
     if found is None:
         hint = "Name a Python executable or a virtual environment, such as .venv/bin/python."
         raise BadInput("bad-python", f"--python {requested} is not a working Python.", hint)

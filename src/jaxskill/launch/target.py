@@ -23,8 +23,7 @@ from typing import Any, Literal
 from jaxskill import cache
 from jaxskill.answer import Remarks, show_path
 from jaxskill.errors import BadInput, no_such_file, suggest_name
-from jaxskill.probe.records import short_dtype
-from jaxskill.probe.target import CONNECTION_FILE
+from jaxskill.probe.target import CONNECTION_FILE, short_dtype
 
 MAX_TEXT = 2000
 MAX_DEVICES = 1 << 24

@@ -22,13 +22,6 @@ NumpyReads = Literal["all", "asarray", "none"]
 BadValue = Literal["nan", "inf"]
 
 
-def short_dtype(dtype: str) -> str:
-    """`float32` as JAX abbreviates it: `f32`."""
-    for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
-        dtype = dtype.replace(long, short)
-    return dtype
-
-
 class State(Generic[T]):
     """The name of a state file, and the type of its content."""
 

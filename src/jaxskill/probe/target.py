@@ -338,3 +338,10 @@ def jitted(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
         return function(*(merged[i] for i in range(len(merged))))
 
     return jax.jit(with_literals), [arguments[i] for i in traced]
+
+
+def short_dtype(dtype: str) -> str:
+    """`float32` as JAX abbreviates it: `f32`."""
+    for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        dtype = dtype.replace(long, short)
+    return dtype

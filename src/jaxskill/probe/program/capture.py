@@ -136,7 +136,7 @@ class RecentSteps:
         self._bytes = 0
         self._sweep_at, self._sweep_at_bytes = SWEEP_CALLS, SWEEP_BYTES
         self._early_budget = Budget(share=0.012, allowance_s=0.12 + extra_s)
-        self._late_budget, self._needed_s = Budget(share=0.006, allowance_s=0.015), 0.0
+        self._late_budget, self._needed_s = Budget(share=0.003, allowance_s=0.004), 0.0
         self._too_wide: set[Site] = set()  # little of their calls is kept, so they get the smaller budget
         self._sweeping = threading.Lock()
         self._before_donation: list[Value] | None = None

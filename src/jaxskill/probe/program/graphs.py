@@ -12,7 +12,8 @@ from .. import frames
 from ..frames import Stack
 from ..hooks import internals
 from ..hooks.internals import nested, opened
-from ..records import Kernel, short_dtype
+from ..records import Kernel
+from ..target import short_dtype
 
 _NOT_CALLS = ("scan", "while", "cond", "reduce", "reduce_window", "sort", "custom_linear_solve")
 

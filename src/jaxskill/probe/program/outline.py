@@ -21,7 +21,7 @@ from ..frames import Frame, Stack
 from ..hooks import internals
 from ..hooks.events import Program
 from ..host import now
-from ..records import short_dtype
+from ..target import short_dtype
 from . import graphs
 from .replay import CannotReplay, Replay
 

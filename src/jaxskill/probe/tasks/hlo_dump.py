@@ -18,8 +18,9 @@ from .. import frames, records, target
 from ..frames import Frame, Stack
 from ..hooks import events, internals
 from ..hooks.events import Bus
-from ..records import ModuleSaved, short_dtype
+from ..records import ModuleSaved
 from ..session import Finish, Session, Watch
+from ..target import short_dtype
 
 MAX_VARIANTS = 8  # of one function, which may be compiled for many shapes
 MAX_MODULES = 200

@@ -36,7 +36,7 @@ SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.006, 0.025
 IMPORT_PAUSE_S = 0.015
 SAMPLES_PER_RUN = 250  # the pause grows with the run, so that each stretch of it gets about this many
 # A host that only waits for the device shows nothing new, and on a CPU each sample takes time from the device.
-RECENT_SAMPLES, MOSTLY_BLOCKED = 30, 0.9
+RECENT_SAMPLES, MOSTLY_BLOCKED, BLOCKED_PAUSE_S = 30, 0.9, 0.05
 MAX_LOG = 4000
 MAX_ROWS = 1000
 IDLE_SHARE = 0.05  # of a pause, below which the thread's CPU time shows that it was blocked
@@ -270,7 +270,7 @@ class Sampler:
 
     def _pause_s(self) -> float:
         if sum(self._were_blocked) >= MOSTLY_BLOCKED * RECENT_SAMPLES:
-            return LONGEST_PAUSE_S
+            return BLOCKED_PAUSE_S
         is_importing = self._log and self._log[-1][1].state == "import"  # whose stacks are deep, and so slow to read
         elapsed_s = self._sampled_at - self._recorder.started
         return min(
