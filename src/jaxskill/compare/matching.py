@@ -314,9 +314,9 @@ def _same_roles(old: list[Value], new: list[Value]) -> Iterator[tuple[Value, Val
             waiting[_kind_of_result(value)].append(value)
     for value in old:
         if value not in paired and value.is_result and _is_alone(value) and value.record.bit:
-            others = [
-                other for other in waiting[_kind_of_result(value)] if not (value.counterpart and other.counterpart)
-            ]
+            is_unused = value.record.kind == "operation" and not value.record.read  # and so `jit` would drop it
+            needs_a_free_one = value.counterpart or is_unused
+            others = [one for one in waiting[_kind_of_result(value)] if not (needs_a_free_one and one.counterpart)]
             if others and (value.array.size > 1 or (value.array.size and value.record.carried)):
                 distances = np.abs(np.array([other.screen for other in others]) - value.screen).max(axis=1)
                 yield value, others[distances.argmin()]
@@ -401,13 +401,13 @@ def _is_computed(value: Value) -> bool:
     return value.is_recurrent or value.record.carried or value.record.kind == "call"
 
 
-def _bits(values: Iterable[Value]) -> int:
+def bits_of(values: Iterable[Value]) -> int:
     return functools.reduce(int.__or__, (value.record.bit | value.record.ancestors for value in values), 0)
 
 
 def covered_bits(values: list[Value]) -> int:
     """The bits of the values that agree and show something, with those of all that went into them."""
-    return _bits(value for value in values if value.counterpart and value.is_informative)
+    return bits_of(value for value in values if value.counterpart and value.is_informative)
 
 
 def first_unmatched(before: ScriptResults, after: ScriptResults) -> tuple[Result | None, Result | None]:
@@ -418,7 +418,7 @@ def first_unmatched(before: ScriptResults, after: ScriptResults) -> tuple[Result
         _find_counterparts(own, _Pool([*others, *values_of(results)]), Tolerance(), is_before=True)
         alone = [value for value in own if value.counterpart is None]
         harmless = {
-            number: _bits(v for v in own if v.counterpart and v.is_telling and v.record.number == number)
+            number: bits_of(v for v in own if v.counterpart and v.is_telling and v.record.number == number)
             for number in {v.record.number for v in alone}
         }
         culprits = [
@@ -433,4 +433,4 @@ def first_unmatched(before: ScriptResults, after: ScriptResults) -> tuple[Result
 def finite_reads(values: list[Value], read_by_host: int) -> int:
     """The bits of what the host read, and so may have printed or saved, short of what led only to NaNs."""
     spoilt = (value for value in values if value.record.read and is_all_non_finite(value.array))
-    return read_by_host & ~_bits(spoilt)
+    return read_by_host & ~bits_of(spoilt)

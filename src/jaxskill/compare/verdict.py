@@ -25,7 +25,7 @@ from jaxskill.compare.answers import Agreement, Leaf, Numerics, Printed, Toleran
 from jaxskill.compare.matching import Matching, Value
 from jaxskill.launch.isolation import OUTPUTS
 from jaxskill.probe.isolation import is_within
-from jaxskill.probe.stored import Entry, FileContents, Randomness, ScriptResults, load
+from jaxskill.probe.stored import Entry, FileContents, Randomness, ScriptResults, Work, load
 
 ReadFiles = Callable[[str, dict[str, str]], dict[str, FileContents]]  # takes the role of the side that wrote them
 
@@ -210,8 +210,8 @@ def compare_figures(tally: Tally) -> None:
 
 def _has_timings(labels: list[str], first: Any, again: Any) -> bool:
     """Whether just the columns that are labelled as times differ between two runs, by more than rounding."""
-    columns = zip(labels, first.T, again.T, strict=True)
-    unsteady = [label for label, *pair in columns if not np.allclose(*pair, rtol=SLIGHT_ERROR, atol=0, equal_nan=True)]
+    are_steady = np.isclose(first, again, rtol=SLIGHT_ERROR, atol=0, equal_nan=True).all(axis=0)
+    unsteady = [label for label, is_steady in zip(labels, are_steady, strict=True) if not is_steady]
     return bool(unsteady) and all(map(_A_TIME.search, unsteady))
 
 
@@ -252,6 +252,7 @@ def _is_a_leftover(name: str, entry: Entry, again: Entry | None) -> bool:
 
 
 COVERED_SHARE = 0.8  # of each side's work, whose results must have been compared
+UNUSED_SHARE = 0.5  # up to which un-jitted operations whose results are never used need not be compared
 FAR_LESS_WORK = 0.1
 
 _SHOW_IT = "Print the result with all digits, save it, or keep it in a variable at module level or in `main`."
@@ -444,9 +445,11 @@ def _lack_of_coverage(tally: Tally, found: Matching | None) -> str | None:
             if shows_what_was_read:
                 bits |= matching.finite_reads(values, results.read_by_host)
             missed = [site for site in results.work if not site.bits & bits]
-            if sum(site.elements for site in missed) > (1 - COVERED_SHARE) * results.total_work:
+            if _is_much(missed, results, 1 - COVERED_SHARE):
+                missed = _without_unused_work(tally, missed, results, values)
+            if _is_much(missed, results, 1 - COVERED_SHARE):
                 site = max(missed, key=lambda site: site.elements)
-                name = f"`{site.name}`" + (f" at {show_path(site.at.file)}:{site.at.line}" if site.at else "")
+                name = _name(site)
                 cause, remedy = _why_not_covered([value for value in values if _stems_from(value, site.bits)])
                 tally.leave_out(name, cause)
                 if new.total_work < FAR_LESS_WORK * old.total_work:
@@ -457,6 +460,24 @@ def _lack_of_coverage(tally: Tally, found: Matching | None) -> str | None:
     if not tally.agreeing:
         return f"No result could be compared: counts, NaNs and empty arrays prove nothing. {_SHOW_IT}"
     return None
+
+
+def _is_much(sites: list[Work], results: ScriptResults, share: float) -> bool:
+    return sum(site.elements for site in sites) > share * results.total_work
+
+
+def _name(site: Work) -> str:
+    return f"`{site.name}`" + (f" at {show_path(site.at.file)}:{site.at.line}" if site.at else "")
+
+
+def _without_unused_work(tally: Tally, missed: list[Work], results: ScriptResults, values: list[Value]) -> list[Work]:
+    """`jit` drops operations whose results go nowhere. Where those are most of the work, they are a benchmark."""
+    used = results.read_by_host | matching.bits_of(value for value in values if value.record.kind != "operation")
+    unused = [site for site in missed if not site.bits & used]
+    if not unused or _is_much(unused, results, UNUSED_SHARE):
+        return missed
+    tally.leave_out(_name(max(unused, key=lambda site: site.elements)), "The script never uses its result.")
+    return [site for site in missed if site.bits & used]
 
 
 def _stems_from(value: Value, bits: int) -> bool:

@@ -227,7 +227,7 @@ class Recompilation:
     has_other_numbers: bool = False  # none had just these Python numbers in its equations
 
 
-ClosedOverKind = Literal["arrays", "float", "integer", "setting", "function", "object"]
+ClosedOverKind = Literal["arrays", "number", "size", "setting", "function", "object"]
 
 
 class ClosedOver(NamedTuple):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from jaxskill.answer import show_bytes, show_ms, where
 from jaxskill.probe.frames import Frame
-from jaxskill.probe.records import ClosedOver, CompiledProgram, Difference, Recompilation, Recompiled, Repeat
+from jaxskill.probe.records import ClosedOver, CompiledProgram, Difference, Recompiled, Repeat
 from jaxskill.rules import jitting
 from jaxskill.rules.account import total
 from jaxskill.rules.evidence import (
@@ -162,8 +162,8 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
     elif cause == "identity" and at and row.closure is not None:
         fix = (
             f"Put the call at {where(at)}, with the definition of the function that it passes, in one function under "
-            f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Pass that the call's other "
-            f"arguments, static if they are so now. {_how_to_pass(row.closure, row.changes)}"
+            f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Hand on the call's other "
+            f"arguments, and keep static those that are. {_how_to_pass(row.closure)}"
         )
     building = (part for part in evidence.account.parts if part.build and part.build.name == row.name)
     return Found(
@@ -196,18 +196,17 @@ def _fix_for_new_function(evidence: Evidence, row: Recompiled, at: Frame) -> str
             return tried
         fix = (
             f"Put the `{row.name}` at {where(at)}, with the definition of its body, in one function under "
-            f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Pass that the operands of the "
+            f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Pass it the operands of the "
             f"`{row.name}`, and mark static any that is a length."
         )
-    passing = _PASS_ITS_CLOSURE if row.closure is None else _how_to_pass(row.closure, row.changes)
+    passing = _PASS_ITS_CLOSURE if row.closure is None else _how_to_pass(row.closure)
     return f"{fix} {passing}{evidence.keep_out_of_jit([row.source] if row.source else [])}"
 
 
-def _how_to_pass(closure: list[ClosedOver], changes: list[Recompilation]) -> str:
+def _how_to_pass(closure: list[ClosedOver]) -> str:
     """A number that never changes is made static, since the function may need its value while it is traced."""
-    traced_kinds = ["float"] if any(change.has_other_shapes for change in changes) else ["float", "integer"]
-    traced = [one.name for one in closure if one.kind == "arrays" or (one.varying and one.kind in traced_kinds)]
-    static = [one.name for one in closure if one.kind in ("float", "integer", "setting") and one.name not in traced]
+    traced = [one.name for one in closure if one.kind == "arrays" or (one.varying and one.kind == "number")]
+    static = [one.name for one in closure if one.kind in ("number", "size", "setting") and one.name not in traced]
     sentences = [] if closure else ["It closes over nothing."]
     if traced or static:
         sentences.append(f"Make arguments of {listed(traced + static, jitting.MAX_NAMED)}, which it closes over.")
@@ -215,13 +214,12 @@ def _how_to_pass(closure: list[ClosedOver], changes: list[Recompilation]) -> str
         sentences.append(f"Mark {listed(static, jitting.MAX_NAMED)} static.")
     for one in closure:
         varying = listed(one.varying, MAX_NAMED)
-        if one.kind == "function" and varying:
+        if one.kind == "function":
+            needs = f"Pass in {varying}, and mark static all else" if varying else "Pass in, as static, all"
             sentences.append(
-                f"`{one.name}` is made anew too, with another {varying} each time, so it cannot be static. Make it "
-                "inside the new function, from arguments: traced ones for what differs, and static ones for the rest."
+                f"`{one.name}` is made anew too, so it cannot be static: make it inside the new function. {needs} "
+                "that it is made from."
             )
-        elif one.kind == "function":
-            sentences.append(f"`{one.name}` is made anew too, though always alike. Make it only once as well.")
         elif one.kind == "object":
             changing = f", in which {varying} changed" if varying else ""
             sentences.append(

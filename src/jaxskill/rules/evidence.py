@@ -455,6 +455,8 @@ class Sources:
         for node in self.nodes(file):
             if isinstance(node, ast.FunctionDef):
                 defined.append((node.name, node))
+            elif isinstance(node, ast.ClassDef):
+                defined += [(node.name, method) for method in node.body if getattr(method, "name", "") == "__call__"]
             elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda):
                 defined.append((ast.unparse(node.targets[0]), node.value))
         pending, reached = list(statements), {}

@@ -37,7 +37,7 @@ _HEAVY_OP = re.compile(
     r"matmul|dot|einsum|conv_|convolve|solve|sort|fft|cholesky|svd|eig|inv|qr|lu\b|scatter|update_sl|normal"
 )
 FEW_STEPS = 20  # in a loop with fewer, the first turn may be most of the time
-FAR_LONGER, STALL_S = 2, 0.1  # one garbage collection can add that much to any line
+FAR_LONGER, STALL_S = 2, 0.2  # one garbage collection can add that much to any line
 MOST_OPS = 0.7  # a fix that saves a smaller share of the cost says so
 ALWAYS_WARNED_SHARE = 0.2  # of the run, however little of it a simple fix saves
 TAKING_APART = re.compile(r"_?(unstack|(dynamic_)?slice|squeeze|gather)")
@@ -369,7 +369,7 @@ WELL_SAMPLED_S = 0.5  # from this much sampled time, it weighs as much as the nu
 # A new function costs about as much to compile as its operations did one by one. Beyond this many, they mostly repeat.
 FREE_OPS, COMPILE_S_PER_OP = 300, 0.002
 DISPATCH_S = 5e-5  # a generous time for one call with a few arguments
-INNER_LOOP_SHARE = 0.25  # of the operations beneath a line
+INNER_LOOP_SHARE = 0.2  # of the operations beneath a line
 MAX_OBSTACLES = 2
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
@@ -414,7 +414,7 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
     saving, fixes = sum(share for share, _ in chosen), [_advice(region) for _, region in chosen]
     fix = " ".join(f"({number}) {one}" for number, one in enumerate(fixes, 1)) if fixes[1:] else "".join(fixes)
     obstacles = _costliest_obstacles(evidence, loop, shares) if saving < SMALL_SAVING else []
-    if _loop_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
+    if _loops_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
         obstacles = [one for one in obstacles if one.kind != "argument"]
     if obstacles:
         reasons = " ".join(f"{where(one.at)} {_OBSTACLES[one.kind].format(one.detail)}." for one in obstacles)
@@ -476,9 +476,10 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
     caution = _cautions(evidence, at, ops)
     if was_searched and not cut_short:
         fix = f"Do the work of `{statement}` on whole arrays, or write the loop as `jax.lax.scan`."
-        if inner := _loop_called_from(evidence, at, beneath):
+        if inner := _loops_called_from(evidence, at, beneath):
             fix = (
-                f"Write the loop at {where(inner.at)} as `jax.lax.scan`, with all that it updates in the carry. Then "
+                f"Write the loop{'s' * (len(inner) > 1)} at {_places(loop.at for loop in inner)} as `jax.lax.scan`, "
+                "with all that is updated in the carry, which must start with the dtypes that it ends with. Then "
                 f"put what `{statement}` calls under `{jit}`, only once, or each call would compile that loop again. "
                 "Close over the objects that it uses."
             )
@@ -502,14 +503,13 @@ def _called_by(at: Frame, stack: Stack) -> Stack:
     return list(itertools.takewhile(lambda frame: frame[:2] != at[:2], stack))
 
 
-def _loop_called_from(evidence: Evidence, at: Frame, beneath: list[CallSite]) -> Loop | None:
-    """The busiest loop in the functions that a line calls. A backward pass runs at the line itself, outside it."""
+def _loops_called_from(evidence: Evidence, at: Frame, beneath: list[CallSite]) -> list[Loop]:
+    """The busy loops in the functions that a line calls. A backward pass runs at the line itself, outside it."""
     operations = Counter[Loop]()
     for site in beneath:
         if loop := evidence.sources.outermost_loop(_called_by(at, site.stack)):
             operations[loop] += site.count
-    busiest = operations.most_common(1)
-    return next((loop for loop, count in busiest if count >= INNER_LOOP_SHARE * _count(beneath)), None)
+    return [loop for loop, count in operations.items() if count >= INNER_LOOP_SHARE * _count(beneath)]
 
 
 def tried_fix(evidence: Evidence, stack: Stack) -> str | None:

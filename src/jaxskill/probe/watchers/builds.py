@@ -37,7 +37,6 @@ MAX_LISTED_HISTORIES = 300
 KEPT_CHANGES = 48  # of one function
 KEPT_DIFFERENCES = 6
 KEPT_SIGNATURES = 4  # besides the first
-KEPT_CLOSURES = 12  # function objects of one definition
 CHEAP_MISSES = 100  # after so many misses of the fast path, only those that really trace are described
 REAL_TRACE_S = 1e-3
 MAX_STATIC_NODES, MAX_STATIC_DEPTH, MAX_STATIC_PARTS = 500, 6, 200
@@ -62,10 +61,8 @@ class BuildWatcher:
         self._histories: dict[object, tuple[Function, Recompiled, list[Signature], int]] = {}
         self._contents: set[tuple[object, int]] = set()  # a history's key, with the hash of what a program held
         self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._objects_made = Counter[CodeType]()
         self._closures: dict[CodeType, scopes.Closures] = {}
-        self._closed_over: weakref.WeakKeyDictionary[Traceable, tuple[scopes.Closures, frozenset[Any]]]
-        self._closed_over = weakref.WeakKeyDictionary()
+        self._closed_over: weakref.WeakKeyDictionary[Traceable, scopes.Closures] = weakref.WeakKeyDictionary()
         self._programs: list[CompiledProgram] = []
         self._not_yet_called: dict[Program, CompiledProgram] = {}  # eager operations
         self._eager_results: list[tuple[CompiledProgram, weakref.ref[Any]]] = []
@@ -92,14 +89,10 @@ class BuildWatcher:
                 self._signatures[trace] = _signature(trace, _callers_names() if is_wrapped else {})
 
     def _follow_closure(self, traceable: Traceable, function: Any) -> None:
-        """The first function object of a definition is only counted, since most have no second."""
         if (found := scopes.users_function(function)) and function not in self._followed:
             self._followed.add(function)
-            code = found[0].__code__
-            self._objects_made[code] += 1
-            if 1 < self._objects_made[code] <= KEPT_CLOSURES:
-                closures = self._closures.setdefault(code, scopes.Closures())
-                self._closed_over[traceable] = closures, closures.add(*found)
+            closures = self._closed_over[traceable] = self._closures.setdefault(found[0].__code__, scopes.Closures())
+            closures.add(*found)
 
     def _lowering(self, event: events.LoweringStarted) -> None:
         self._latest = event.program
@@ -141,10 +134,10 @@ class BuildWatcher:
         is_other_code = self._is_new(key, (equation.primitive for equation in equations))
         has_other_shapes = self._is_new(key, map(_sizes, equations))
         has_other_numbers = self._is_new((key, "numbers"), _numbers(equations))
-        if trace and trace.traceable in self._closed_over:
-            closures, flags = self._closed_over[trace.traceable]
+        if closures := self._closed_over.get(trace.traceable) if trace else None:
+            closures.note_compilation(has_other_shapes=has_other_shapes)
             history.closure = closures.variables()
-            is_other_code |= self._is_new((key, "flags"), flags) and history.closure is not None
+            is_other_code |= self._is_new((key, "flags"), closures.flags)
         if earlier and not is_earlier:  # against the nearest earlier call, which need not be the last
             what = min((_differences(old, signature) for old in reversed(earlier)), key=len)
             since = self._bus.totals.dispatches - dispatches_before
@@ -362,8 +355,7 @@ def _static_parts(name: str, value: Any, aspect: str = "static", depth: int = 0)
     """A static value, opened up as far as equality looks into it."""
     parts: list[tuple[str, Any]] = []
     fields = getattr(type(value), "__dataclass_fields__", None)
-    own_hash = inspect.getattr_static(type(value), "__hash__") is not object.__hash__
-    by_identity = not (own_hash or value is None or isinstance(value, type))
+    by_identity = scopes.is_hashed_by_identity(value) and not (value is None or isinstance(value, type))
     if depth < MAX_STATIC_DEPTH and not by_identity:
         if isinstance(value, tuple) and any(type(item) not in (int, float, str, bool) for item in value):
             labels = [f".{label}" for label in getattr(value, "_fields", ())] or [f"[{i}]" for i in range(len(value))]

@@ -41,6 +41,7 @@ MAX_PARTS, MAX_VARIABLE_PARTS, MAX_DEPTH = 8000, 3000, 40
 LONG_LIST = 256  # a longer list is described by its length and its first item
 KEPT_BYTES = 1024  # of an array whose values are kept. A larger one is built of zeros, which tracing cannot tell.
 MAX_ARRAY_BYTES = 512 << 20
+MAX_DESCRIBED_CLOSURES = 12  # of the function objects that one definition makes
 
 LOOPS = (ast.For, ast.While)
 ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
@@ -361,32 +362,48 @@ class Closures:
     """Compares the function objects that one definition makes, to tell what a single one would have to be passed."""
 
     def __init__(self) -> None:
+        self.flags: frozenset[tuple[str, Any]] = frozenset()  # the latest one's booleans and strings
+        self._integers: set[tuple[str, int]] = set()
+        self._compiled_integers: set[tuple[str, int]] = set()
         self._count = 0
         self._latest: Copy | None = None
         self._kinds: dict[str, ClosedOverKind] = {}
         self._own: list[str] = []  # the others are global variables, which matter only if they change
         self._replaced: set[str] = set()
         self._varying: dict[str, set[str]] = {}
+        self._not_sizes: set[str] = set()
 
-    def add(self, function: Any, bound: dict[str, Any]) -> frozenset[tuple[str, Any]]:
-        """Returns the flags and strings among its variables, for each of which `jit` must compile in any case."""
+    def add(self, function: Any, bound: dict[str, Any]) -> None:
+        """The first one is not described, since most definitions make no second."""
         own = _cells(function) | bound
-        values = _global_reads(function) | own
-        earlier, described = self._latest, Describer().variables(values)
-        self._latest, self._own, self._count = described, list(own), self._count + 1
+        values = _global_reads(function) | own if self._count else own
+        self._count, self._own = self._count + 1, list(own)
+        self.flags = frozenset((name, value) for name, value in own.items() if type(value) in (bool, str))
+        self._integers = {(name, value) for name, value in values.items() if _is_integer(value)}
+        if 1 < self._count <= MAX_DESCRIBED_CLOSURES:
+            self._compare(values)
+
+    def _compare(self, values: dict[str, Any]) -> None:
+        earlier, self._latest = self._latest, Describer().variables(values)
         self._kinds = {name: _kind_of_variable(value) for name, value in values.items()}
-        if earlier:
-            self._replaced.update(path[0][1] for path in differences(described, earlier))
-            before = _data_in(earlier)
-            for keys, mark in _data_in(described).items():
-                if before.get(keys, mark) != mark:
-                    named = (key for key in reversed(keys) if type(key) is str and key not in _FUNCTION_ATTRIBUTES)
-                    self._varying.setdefault(keys[0], set()).add(next(named))
-        return frozenset((name, value) for name, value in own.items() if type(value) in (bool, str))
+        if earlier is None:
+            return
+        self._replaced.update(path[0][1] for path in differences(self._latest, earlier))
+        before = _data_in(earlier)
+        for keys, mark in _data_in(self._latest).items():
+            if before.get(keys, mark) != mark:
+                named = (key for key in reversed(keys) if type(key) is str and key not in _FUNCTION_ATTRIBUTES)
+                self._varying.setdefault(keys[0], set()).add(next(named))
+
+    def note_compilation(self, *, has_other_shapes: bool) -> None:
+        """An integer is taken for a size, until it has had a new value in a program with no new shapes."""
+        if not has_other_shapes:
+            self._not_sizes.update(name for name, _ in self._integers - self._compiled_integers)
+        self._compiled_integers |= self._integers
 
     def variables(self) -> list[ClosedOver] | None:
-        """None until two function objects have been compared."""
-        if self._count < 2:
+        """None until two descriptions have been compared."""
+        if self._count <= 2:
             return None
         found = []
         for name, kind in self._kinds.items():
@@ -395,6 +412,8 @@ class Closures:
                 kind = "setting"
             elif kind == "setting" and varying:
                 kind = "object"
+            elif kind == "size" and name in self._not_sizes:
+                kind = "number"
             if name in self._own or name in self._replaced:
                 found.append(ClosedOver(name, kind, varying))
         return found
@@ -404,7 +423,9 @@ def users_function(wrapped: Any) -> tuple[Any, dict[str, Any]] | None:
     """The user's function beneath transformations, `partial` and a method, with the arguments that those bind."""
     if not (inspect.isroutine(wrapped) or type(wrapped) is functools.partial):
         return None
-    function, args, keywords = wrapped, (), {}
+    function: Any = wrapped
+    args: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
     if type(function) is functools.partial:
         function, args, keywords = function.func, function.args, function.keywords
     if type(function) is types.MethodType:
@@ -433,14 +454,22 @@ def _kind_of_variable(value: Any) -> ClosedOverKind:
     if any(isinstance(leaf, (jax.Array, np.ndarray)) for leaf in leaves):
         return "arrays"
     if isinstance(value, (float, np.floating)):
-        return "float"
-    if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
-        return "integer"
-    by_identity = [leaf for leaf in leaves if type(leaf).__hash__ is object.__hash__ or inspect.isroutine(leaf)]
+        return "number"
+    if _is_integer(value):
+        return "size"
+    by_identity = [leaf for leaf in leaves if is_hashed_by_identity(leaf) or inspect.isroutine(leaf)]
     if any(callable(leaf) and not _is_users(type(leaf)) for leaf in by_identity):
         return "function"
     is_hashable = type(value).__hash__ is not None
     return "setting" if is_hashable and all(isinstance(leaf, _SHARED) for leaf in by_identity) else "object"
+
+
+def is_hashed_by_identity(value: Any) -> bool:
+    return inspect.getattr_static(type(value), "__hash__") is object.__hash__
+
+
+def _is_integer(value: Any) -> bool:
+    return type(value) is int or issubclass(type(value), np.integer)
 
 
 def _data_in(root: Copy) -> dict[tuple[Any, ...], Any]:
