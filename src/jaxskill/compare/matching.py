@@ -313,10 +313,8 @@ def _same_roles(old: list[Value], new: list[Value]) -> Iterator[tuple[Value, Val
         if value not in paired and value.is_result and _is_alone(value) and value.record.bit:
             waiting[_kind_of_result(value)].append(value)
     for value in old:
-        if value not in paired and value.is_result and _is_alone(value) and value.record.bit:
-            is_unused = value.record.kind == "operation" and not value.record.read  # and so `jit` would drop it
-            needs_a_free_one = value.counterpart or is_unused
-            others = [one for one in waiting[_kind_of_result(value)] if not (needs_a_free_one and one.counterpart)]
+        if value not in paired and value.is_result and _is_alone(value) and value.record.bit and not _is_unused(value):
+            others = [one for one in waiting[_kind_of_result(value)] if not (value.counterpart and one.counterpart)]
             if others and (value.array.size > 1 or (value.array.size and value.record.carried)):
                 distances = np.abs(np.array([other.screen for other in others]) - value.screen).max(axis=1)
                 yield value, others[distances.argmin()]
@@ -325,6 +323,11 @@ def _same_roles(old: list[Value], new: list[Value]) -> Iterator[tuple[Value, Val
 def _is_alone(value: Value) -> bool:
     """It has no counterpart, or it is a result and has only an intermediate for one."""
     return value.counterpart is None or (value.is_result and not value.counterpart.is_result)
+
+
+def _is_unused(value: Value) -> bool:
+    """An operation's result that nothing reads, and that is no state of a loop. `jit` would drop it."""
+    return value.record.kind == "operation" and not (value.record.read or value.is_recurrent)
 
 
 def _kind_of_result(value: Value) -> object:

@@ -64,10 +64,14 @@ def recompile(evidence: Evidence) -> Verdicts:
     anew. A new function that also works on new shapes is judged as a change of shape, since making it once would save
     nothing. Un-jitted operations whose shapes keep changing are reported by line.
 
+    From three function objects of one definition, up to twelve are compared, and the fix names what they close over:
+    which variables to trace, which to mark static, and which are functions that are made anew too. An integer is taken
+    for a size, and so made static, until it has had a new value in a program with no new shapes. The fix is not traced.
+
     The cost is the measured tracing, lowering and compiling that the cause was seen to bring about. It is a `warning`
     from 150 ms and 8 compilations (4 when nothing real changed), or from 1 s and 15% of the run. Up to 8 shape buckets
     that are each reused ten times or more are at most a `note`. These are not reported: up to three different shapes,
-    structures or static values, a new function that computes with other primitives than the earlier ones, and the
+    structures or static values, a new function with other primitives or closed-over flags than earlier ones, and the
     compilation that each transformation of a function needs. Un-jitted operations outside any loop are a `note` under
     15% of the run, unless the fix was traced.
     """
@@ -440,7 +444,8 @@ def unrolled_loop(evidence: Evidence) -> Verdicts:
     Comprehensions, `map`, `functools.reduce`, recursion, and Python's `sum` or `max` over an array count as loops.
     A loop of 40 repeats and 400 equations is always reported, and is a `warning` from 250 ms. So is one of 20 repeats
     that takes 1 s and 30% of the run. From 8 repeats, as in a stack of layers, it is a `note` once building takes 5 s.
-    The cost is the measured build time, times the loop's share of the equations.
+    The cost is the measured build time, times the loop's share of the equations. The fix also names what in the loop's
+    own body needs the turn as a Python value: an inner `range`, an `if`, a slice, an index or an `append`.
     """
     found: dict[Loop, Found] = {}
     for program in evidence.builds.programs:

@@ -303,6 +303,8 @@ MIN_LOST_SHARE = 0.02  # of the loop's time
 _PLAIN_CALL = re.compile(
     r"(j?np|numpy|jax|math)\..*|float|int|bool|abs|round|len|min|max|.*\.(item|tolist|mean|sum|copy|astype|reshape|block_until_ready)"
 )
+_COMPUTING = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return)
+_STORING_CALL = re.compile(r"(?P<container>[\w.]+)(\[.*?\])*\.(append|extend|add|push|put|store)\(")
 
 
 @rule("host-sync", order=2, cost=True, reads=["reads"], explains=["eager-dispatch"])
@@ -320,7 +322,8 @@ def host_sync(evidence: Evidence) -> Verdicts:
     of the steady step, are weighed like any other cost. It is a `note` when the algorithm needs the value, or another
     that is read in the same step: in a library's own loop, in an `if` that keeps the best step so far, or when host
     code, such as an environment, makes the next step's input from it. So is a line that reads 32 MiB or more in all,
-    such as the frames of a film.
+    such as the frames of a film. To tell those, the value is followed through the source: by assignments, branches,
+    containers and `return`, as far as the innermost loop. What another method does with a stored value is not seen.
 
     On CPU before Python 3.12, NumPy's reads are seen only through `np.asarray` and
     `np.array`. These are not reported: reads in a callback, or in a thread that makes no jitted call.
@@ -434,25 +437,16 @@ def _use(evidence: Evidence, read: ReadSite, loop: Loop | Frame | None) -> _Use:
         return "solver"
     if not isinstance(loop, Loop) and (is_returned or not read.by_user):
         return "solver" if read.by_user else "library"
-    calls = [site for site in evidence.sites if site.name == read.after]
-    step_lines = {frame[:2] for site in calls for frame in site.stack}
     if not read.by_user and _is_called_by_a_library(evidence, read):
         return "solver"
-    use: _Use | None = None
-    for frame in read.stack:  # outwards, as long as the value is returned, by itself or in what is made from it
-        around = sources.around(frame)
-        loops = [node for node in around if isinstance(node, (ast.For, ast.While))]
-        if loops:
-            use = _follow(loops[-1], frame, {line for file, line in step_lines if file == frame.file})
-        if loops or not _is_returned(sources.statements(frame)):
-            break
+    use = _follow(evidence, read)
     branch = next((node for node in reversed(around_read) if isinstance(node, ast.If)), None)
     if how == "a truth test" and branch and _tests_only_the_turn(around_read, branch):
         return "indices"
     only_assigns = branch and all(isinstance(statement, ast.Assign) for statement in branch.body)
     if how == "a truth test" and use is None and only_assigns:
         return "selection"
-    if use in (None, "round-trip") and how in ("a truth test", "use as an index"):
+    if use in (None, "round-trip", "test") and how in ("a truth test", "use as an index"):
         if how == "a truth test":
             return "branch" if branch and not _leaves_a_loop(around_read, branch) else "test"
         return "indices" if read.reads >= MANY_INDICES * read.syncs else "index"
@@ -486,46 +480,115 @@ def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
     return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, context)}
 
 
-def _is_returned(statements: list[Any]) -> bool:
-    """Whether a function's one result is made from what the last of these statements, its own, computes."""
-    if not statements or not isinstance(statements[-1], (ast.Assign, ast.Return)):
-        return False
-    own, made = statements[-1], _names(statements[-1], ast.Store)
-    later = (node for node in ast.walk(statements[0]) if isinstance(node, ast.stmt) and node.lineno >= own.lineno)
-    for statement in sorted(later, key=lambda one: one.lineno):
-        if statement is own or _names(statement, ast.Load) & made:
-            if isinstance(statement, ast.Return):
-                return not isinstance(statement.value, ast.Tuple)
-            made |= _names(statement, ast.Store) if isinstance(statement, ast.Assign) else set()
-    return False
-
-
-def _follow(loop: ast.For | ast.While, start: Frame, step_lines: set[int]) -> _Use | None:
-    """Follow the value that is read at `start` through the assignments and branches of a loop's body."""
-
-    def holds_start(node: Any) -> bool:
-        return bool(node.lineno <= start.line <= node.end_lineno)
-
-    raw, processed = set[str](), set[str]()  # the names that hold the value, before and after host code had it
-    statements = [node for node in ast.walk(loop) if isinstance(node, (ast.Assign, ast.If))]
-    for statement in sorted(statements, key=lambda one: one.lineno) * 2:
-        source = statement.value if isinstance(statement, ast.Assign) else statement.test
-        used, stored = _names(source, ast.Load), _names(statement, ast.Store)
-        if statement.lineno in step_lines and not holds_start(source):
+def _follow(evidence: Evidence, read: ReadSite) -> _Use | None:
+    """Follow the value outwards, as long as it is returned, up to the body of a loop. None if it is only logged."""
+    steps = {frame[:2] for site in evidence.sites if site.kind != "op" for frame in site.stack}
+    flow = None
+    for frame in read.stack:
+        if frame.function.startswith("<") and frame.function != "<module>":  # its parent frame has its statement
             continue
-        if not (holds_start(source) or used & (raw | processed)):
-            continue
-        called = [node for node in ast.walk(source) if isinstance(node, ast.Call) and node.lineno not in step_lines]
-        is_host_code = not all(_PLAIN_CALL.fullmatch(ast.unparse(node.func)) for node in called)
-        (processed if isinstance(statement, ast.If) or is_host_code or used & processed else raw).update(stored)
-    steps = [node for node in ast.walk(loop) if isinstance(node, ast.Call) and node.lineno in step_lines]
-    passed = {name for step in steps for name in _names(step, ast.Load)}
-    if isinstance(loop, ast.While) and (holds_start(loop.test) or _names(loop.test, ast.Load) & raw):
-        return "loop-test"
-    if passed & processed:
-        return "host-code"
-    is_argument = any(start.line not in step_lines and holds_start(step) for step in steps)
-    return "round-trip" if is_argument or (passed & raw and start.line not in step_lines) else None
+        around = evidence.sources.statements(frame)
+        loops = [node for node in around if isinstance(node, (ast.For, ast.While))]
+        if not around:
+            return None
+        flow = _Flow((loops or around[:1])[-1], frame.line, {n for file, n in steps if file == frame.file}, flow)
+        if flow.use or loops or not flow.is_returned:
+            return flow.use
+    return None
+
+
+class _Flow:
+    """What becomes of a value in one loop or function. It is read at line `start`, or comes from `callee` there."""
+
+    def __init__(self, scope: ast.stmt, start: int, step_lines: set[int], callee: _Flow | None) -> None:
+        self.is_returned = self.is_processed = False
+        self.positions: list[int] | None = None  # of the value, in a tuple that is returned
+        self._start, self._step_lines, self._callee = start, step_lines, callee
+        self._raw, self._processed = set[str](), set[str]()  # what holds the value, before and after host code had it
+        self._uses: set[_Use] = set()
+        statements = sorted((node for node in ast.walk(scope) if isinstance(node, ast.stmt)), key=lambda n: n.lineno)
+        simple: list[Any] = [node for node in statements if isinstance(node, _COMPUTING) and node.value]
+        self._state = {name for node in filter(self._is_step, simple) for name in _names(node, ast.Store)}
+        self._state -= {name for node in filter(self._holds_start, simple) for name in _names(node.value, ast.Load)}
+        is_loop = isinstance(scope, (ast.For, ast.While))
+        for statement in statements * 2 if is_loop else [one for one in statements if (one.end_lineno or 0) >= start]:
+            if isinstance(statement, ast.If):
+                self._branch(statement, is_loop=is_loop)
+            elif statement in simple:
+                self._compute(statement)
+        if isinstance(scope, ast.While) and (self._holds_start(scope.test) or self._reads(scope.test, self._raw)):
+            self._uses.add("loop-test")
+        weightiest_first: list[_Use] = ["loop-test", "host-code", "selection", "round-trip", "test"]
+        self.use = next((use for use in weightiest_first if use in self._uses), None)
+
+    def _holds_start(self, node: Any) -> bool:
+        return bool(node.lineno <= self._start <= node.end_lineno)
+
+    def _is_step(self, node: Any) -> bool:
+        return not self._step_lines.isdisjoint(range(node.lineno, node.end_lineno + 1))
+
+    def _reads(self, root: ast.AST, holders: set[str]) -> bool:
+        """The length of a history says nothing of the values in it."""
+        if isinstance(root, (ast.Name, ast.Attribute)) and ast.unparse(root) in holders:
+            return True
+        is_length = isinstance(root, ast.Call) and ast.unparse(root.func) == "len"
+        return not is_length and any(self._reads(child, holders) for child in ast.iter_child_nodes(root))
+
+    def _has_value(self, node: ast.AST) -> bool:
+        return self._holds_start(node) or self._reads(node, self._raw | self._processed)
+
+    def _branch(self, branch: ast.If, *, is_loop: bool) -> None:
+        if not self._has_value(branch.test):
+            return
+        if self._is_step(branch.test) and self._reads(branch.test, self._processed):
+            self._uses.add("host-code")
+        self._processed |= _names(branch, ast.Store)
+        inside = [node for statement in (*branch.body, *branch.orelse) for node in ast.walk(statement)]
+        if any(isinstance(node, ast.Name) and node.id in self._state for node in inside):
+            self._uses.add("selection")
+        elif is_loop and any(isinstance(node, (ast.Break, ast.Return, ast.Raise)) for node in inside):
+            self._uses.add("test")
+
+    def _compute(self, statement: Any) -> None:
+        value, is_start = statement.value, self._holds_start(statement)
+        if not self._has_value(value):
+            return
+        calls = [node for node in ast.walk(value) if isinstance(node, ast.Call)]
+        steps = [call for call in calls if call.lineno in self._step_lines]
+        if any(self._reads(step, self._processed) for step in steps):
+            self._uses.add("host-code")
+        if self._is_step(value) and not is_start:
+            self._uses.add("round-trip")
+            return
+        if self._start not in self._step_lines and any(self._holds_start(one) for step in steps for one in step.args):
+            self._uses.add("round-trip")
+        callee = self._callee if is_start else None
+        is_host_code = not all(_PLAIN_CALL.fullmatch(ast.unparse(call.func)) for call in calls if call not in steps)
+        is_processed = is_host_code or self._reads(value, self._processed) or bool(callee and callee.is_processed)
+        if isinstance(statement, ast.Return):
+            self.is_returned, self.is_processed = True, is_processed
+            if isinstance(value, ast.Tuple):
+                self.positions = [position for position, part in enumerate(value.elts) if self._is_in(part)]
+        else:
+            (self._processed if is_processed else self._raw).update(
+                _receivers(statement, callee.positions if callee else None)
+            )
+
+    def _is_in(self, part: ast.expr) -> bool:
+        """On the line of the read itself, a part that is a plain name is no read."""
+        is_named = self._reads(part, self._raw | self._processed)
+        return is_named or (self._holds_start(part) and not isinstance(part, (ast.Name, ast.Attribute)))
+
+
+def _receivers(statement: Any, positions: list[int] | None) -> set[str]:
+    """The variables and attributes that a statement stores into. Of a tuple, only those at these positions."""
+    if isinstance(statement, ast.Expr):
+        storing = _STORING_CALL.match(ast.unparse(statement))
+        return {storing["container"]} if storing else set()
+    targets = getattr(statement, "targets", None) or [statement.target]
+    if isinstance(targets[0], (ast.Tuple, ast.List)):
+        targets = [one for at, one in enumerate(targets[0].elts) if positions is None or at in positions]
+    return {ast.unparse(target).partition("[")[0] for target in targets}
 
 
 HOST_BOUND_SHARE, HOST_BOUND_S = 0.5, 0.4
