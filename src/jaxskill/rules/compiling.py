@@ -204,6 +204,8 @@ def _fix_for_new_function(evidence: Evidence, row: Recompiled, at: Frame) -> str
             f"`{row.name}`, and mark static any that is a length."
         )
     passing = _PASS_ITS_CLOSURE if row.closure is None else _how_to_pass(row.closure)
+    if row.kind == "loop" and row.name in ("while_loop", "cond"):
+        passing += " Do the same for its other function."
     return f"{fix} {passing}{evidence.keep_out_of_jit([row.source] if row.source else [])}"
 
 

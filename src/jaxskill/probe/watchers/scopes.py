@@ -368,7 +368,6 @@ class Closures:
         self._count = 0
         self._latest: Copy | None = None
         self._kinds: dict[str, ClosedOverKind] = {}
-        self._own: list[str] = []  # the others are global variables, which matter only if they change
         self._replaced: set[str] = set()
         self._varying: dict[str, set[str]] = {}
         self._not_sizes: set[str] = set()
@@ -377,18 +376,19 @@ class Closures:
         """The first one is not described, since most definitions make no second."""
         own = _cells(function) | bound
         values = _global_reads(function) | own if self._count else own
-        self._count, self._own = self._count + 1, list(own)
+        self._count += 1
         self.flags = frozenset((name, value) for name, value in own.items() if type(value) in (bool, str))
         self._integers = {(name, value) for name, value in values.items() if _is_integer(value)}
         if 1 < self._count <= MAX_DESCRIBED_CLOSURES:
-            self._compare(values)
+            self._compare(values, own)
 
-    def _compare(self, values: dict[str, Any]) -> None:
+    def _compare(self, values: dict[str, Any], own: dict[str, Any]) -> None:
         earlier, self._latest = self._latest, Describer().variables(values)
-        self._kinds = {name: _kind_of_variable(value) for name, value in values.items()}
         if earlier is None:
             return
         self._replaced.update(path[0][1] for path in differences(self._latest, earlier))
+        needed = (name for name in values if name in own or name in self._replaced)  # and no constant global
+        self._kinds = {name: _kind_of_variable(values[name]) for name in needed}
         before = _data_in(earlier)
         for keys, mark in _data_in(self._latest).items():
             if before.get(keys, mark) != mark:
@@ -414,14 +414,13 @@ class Closures:
                 kind = "object"
             elif kind == "size" and name in self._not_sizes:
                 kind = "number"
-            if name in self._own or name in self._replaced:
-                found.append(ClosedOver(name, kind, varying))
+            found.append(ClosedOver(name, kind, varying))
         return found
 
 
 def users_function(wrapped: Any) -> tuple[Any, dict[str, Any]] | None:
     """The user's function beneath transformations, `partial` and a method, with the arguments that those bind."""
-    if not (inspect.isroutine(wrapped) or type(wrapped) is functools.partial):
+    if type(wrapped) not in (types.FunctionType, types.MethodType, functools.partial):
         return None
     function: Any = wrapped
     args: tuple[Any, ...] = ()
@@ -450,7 +449,10 @@ def _global_reads(function: Any) -> dict[str, Any]:
 
 
 def _kind_of_variable(value: Any) -> ClosedOverKind:
-    leaves = jax.tree.leaves(value)
+    try:
+        leaves = jax.tree.leaves(value)
+    except Exception:  # JAX itself never flattened it, and cannot if it holds itself or has keys of several types
+        return "object"
     if any(isinstance(leaf, (jax.Array, np.ndarray)) for leaf in leaves):
         return "arrays"
     if isinstance(value, (float, np.floating)):
