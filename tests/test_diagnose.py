@@ -378,6 +378,12 @@ def test_a_trial_of_jit_leaves_the_program_and_its_files_alone(cli):
 
 
 @pytest.mark.slow
+def test_objects_that_refer_to_each_other_do_not_use_up_the_time_for_trials(cli):
+    cli.write("program.py", HEAD + PROGRAMS["tangled_objects.py"])
+    reply = cli("diagnose", "--only", "eager-dispatch", "--check-seconds", 60, "--timeout", 120, "program.py")
+    assert reply["findings"][0]["evidence"]["fix_was_traced"]
+
+
 def test_a_trial_neither_writes_through_a_library_nor_loops_for_ever(cli):
     cli.write(
         "program.py",

@@ -160,7 +160,7 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
     made_at = top(row.made_at) if cause in _MADE_ANEW and row.kind == "jit" else None
     at = made_at or call or row.source
     is_hidden = cause not in (*_MADE_ANEW, "context", "unknown") and not _is_users_name(evidence, row, changes[0].path)
-    why, fix = _explain_hidden(evidence, cause, changes, at) if is_hidden else _explain(row, cause, changes, at)
+    why, fix = _explain_hidden(evidence, row, cause, changes, at) if is_hidden else _explain(row, cause, changes, at)
     if cause == "function" and at:
         fix = _fix_for_new_function(evidence, row, at)
     elif cause == "identity" and at and row.closure is not None:
@@ -259,16 +259,19 @@ def _passed_loop_variables(evidence: Evidence, call: Frame | None) -> list[str]:
     return [one.id for one in arguments if isinstance(one, ast.Name) and one.id in names]
 
 
-def _explain_hidden(evidence: Evidence, cause: str, changes: list[Difference], at: Frame | None) -> tuple[str, str]:
+def _explain_hidden(
+    evidence: Evidence, row: Recompiled, cause: str, changes: list[Difference], at: Frame | None
+) -> tuple[str, str]:
     """For a change in an argument whose name is not the user's."""
     path = Counter(change.path for change in changes).most_common(1)[0][0]
     values = listed(_values(change for change in changes if change.path == path), 2)
     if cause == "identity":
-        made = str(changes[0].new).rpartition(" at ")[0].rpartition(".")[2]
+        renewed = (what for change in row.changes for what in change.what if what.aspect == "identity")
+        made = listed((str(what.new).rpartition(" at ")[0].replace("<locals>.", "") for what in renewed), MAX_NAMED)
         return (
-            f"it is given a new function or object each time (`{made}`), which is compared by identity",
-            f"Make that function or object once, outside the loop. Pass what changes to the call at {where(at)} as an "
-            "array argument.",
+            f"it is given a new function or object each time ({made}), which is compared by identity",
+            f"Make each of those only once, at the top level. Pass what they close over to the call at {where(at)}, "
+            "as array arguments.",
         )
     if cause in ("static", "metadata"):
         passed = _passed_loop_variables(evidence, at)

@@ -41,6 +41,7 @@ MAX_PARTS, MAX_VARIABLE_PARTS, MAX_DEPTH = 8000, 3000, 40
 LONG_LIST = 256  # a longer list is described by its length and its first item
 KEPT_BYTES = 1024  # of an array whose values are kept. A larger one is built of zeros, which tracing cannot tell.
 MAX_ARRAY_BYTES = 512 << 20
+MAX_ALIASES = 4  # paths from one variable to one object, along which a change is looked for
 MAX_DESCRIBED_CLOSURES = 12  # of the function objects that one definition makes
 
 LOOPS = (ast.For, ast.While)
@@ -331,18 +332,21 @@ def _empty(described: Copy) -> Any:
     return described.type([None] * len(described.parts)) if described.form == "list" else {}
 
 
-def differences(new: Copy, old: Copy, path: Path = (), seen: set[Copy] | None = None) -> Iterator[Path]:
-    """The outermost places where two descriptions differ. A variable that only one of them has does not count."""
-    seen = set() if seen is None else seen
-    has_same_keys = new.form == "variables" or new.parts.keys() == old.parts.keys()
-    if new.type is not old.type or new.mark != old.mark or not has_same_keys:
+def differences(new: Copy, old: Copy) -> Iterator[Path]:
+    """The outermost places where two sets of variables differ. A variable that only one of them has does not count."""
+    for name, variable in new.parts.items():
+        if name in old.parts:
+            yield from _differences(variable, old.parts[name], ((new, name),), Counter())
+
+
+def _differences(new: Copy, old: Copy, path: Path, visits: Counter[Copy]) -> Iterator[Path]:
+    """Objects that refer to each other, as a figure's do, have far too many paths between them to follow them all."""
+    if new.type is not old.type or new.mark != old.mark or new.parts.keys() != old.parts.keys():
         yield path
-    elif new not in seen:
-        seen.add(new)
+    elif new.parts and visits[new] < MAX_ALIASES and all(owner is not new for owner, _ in path):
+        visits[new] += 1
         for key, part in new.parts.items():
-            if key in old.parts:
-                yield from differences(part, old.parts[key], (*path, (new, key)), seen)
-        seen.discard(new)
+            yield from _differences(part, old.parts[key], (*path, (new, key)), visits)
 
 
 def paths(described: Copy, path: Path = (), seen: set[Copy] | None = None) -> Iterator[Path]:
