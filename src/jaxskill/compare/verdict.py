@@ -353,7 +353,12 @@ def _add_conflicts(tally: Tally, found: Matching) -> None:
     repeated = matching.values_of(results) if results else []
     again = {key(value): value.array for value in repeated}
     for first, second, leaf in found.conflicts:
-        tally.add_leaf(_source(first), leaf, first.array, again.get(key(first)))
+        own = again.get(key(first))
+        is_unsteady_on_host = own is not None and not first.record.bit and not np.array_equal(own, first.array)
+        if is_unsteady_on_host and _A_TIME.search(first.name) and not tally.tolerance.exact:
+            tally.leave_out(first.name, "It is a time.")
+            continue
+        tally.add_leaf(_source(first), leaf, first.array, own)
         if leaf["verdict"] == "close":
             first.counterpart, first.leaf, second.counterpart = second, None, first
 

@@ -42,6 +42,7 @@ MAX_VARIABLES = 5000
 MAX_VARIABLE_BYTES = 1 << 30
 
 _CLOCK = re.compile(r"time|timeit|repeat|(perf_counter|monotonic|process_time|time)(_ns)?|now|utcnow|default_timer")
+_EAGER_DERIVATION = re.compile(r"_?threefry_(split|fold_in)")  # outside `jit`, JAX goes around those primitives
 _REPORTING_LIBRARIES = ("matplotlib", "tqdm", "rich", "psutil", "wandb", "mlflow", "tensorboardX")
 
 
@@ -140,6 +141,10 @@ class ResultWatcher:
     def _compiled(self, event: events.Compiled) -> None:
         if event.program:
             _add_content(content := _Content(), event.program.parts[0], times=1)
+            if deriving := _EAGER_DERIVATION.fullmatch(frames.plain_name(event.program.name)):
+                shape = event.program.outputs[0].shape[:-1]  # whose last axis has the words of a key
+                ways = shape[-1] if deriving[1] == "split" else 1
+                _add_derivation(content, f"random_{deriving[1]}", ways, math.prod(shape))
             self._contents[event.program] = content
             inner = (equation.params.get("name") for part in event.program.parts for equation in part.eqns)
             self._compiled_names.update(frames.plain_name(str(name)) for name in (event.program.name, *inner))
@@ -355,10 +360,13 @@ def _add_content(content: _Content, jaxpr: Any, times: int) -> None:
             content.draws[str(math.prod(params["shape"]))] += times * sizes[1]
             content.numbers += times * sizes[0]
         elif name in ("random_split", "random_fold_in"):
-            ways = math.prod(params.get("shape", ()))
-            content.derivations[f"{name} {ways}"] += times * sizes[0] // max(ways, 1)
-            content.derived_keys += times * sizes[0]
+            _add_derivation(content, name, math.prod(params.get("shape", ())), times * sizes[0])
         content.elements += times * elements
+
+
+def _add_derivation(content: _Content, primitive: str, ways: int, keys: int) -> None:
+    content.derivations[f"{primitive} {ways}"] += keys // max(ways, 1)
+    content.derived_keys += keys
 
 
 def _namespaces(scopes: list[FrameType], main: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
