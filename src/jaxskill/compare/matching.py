@@ -33,7 +33,6 @@ _NEAREST = 4  # an array that is over twice as far as this many others is no cou
 _ROUND_DIGITS = 4  # a number with no more, such as an accuracy, hides most differences in what it was computed from
 _MAX_SUBSEQUENCE = 100_000
 _MAX_DECIMALS = 8
-_LARGEST_RESIDUE, _RESIDUE_BITS = 1e-12, 8
 _LAST_DIGIT_SHARE = 1e-3  # of the largest value, up to which a written number may differ by one in its last digit
 _AN_ITEM = re.compile(r"(?P<list>.+)\[(?P<index>\d+)\]")
 AN_EFFORT = re.compile(r"(?<![a-z])(n_?)?(iter(ation)?s?|it|[fj]evs?|evals?|steps?|count|[ijkn])(?![a-z])", re.I)
@@ -194,7 +193,7 @@ def compare_host_arrays(name: str, before: Any, after: Any, tolerance: Tolerance
     leaf = compare_arrays(name, before, after, tolerance)
     if leaf["verdict"] == "different" and "change" not in leaf and before.dtype == np.float64 and not tolerance.is_set:
         with np.errstate(all="ignore"):
-            if any(test(before, after) for test in (_agree_as_float32, _differ_in_the_last_digit, _are_residues)):
+            if _agree_as_float32(before, after) or _differ_in_the_last_digit(before, after):
                 leaf["verdict"], leaf["outside_tolerance"] = "close", 0
     return leaf
 
@@ -203,13 +202,6 @@ def _agree_as_float32(before: Any, after: Any) -> bool:
     old, new = before.astype(np.float32), after.astype(np.float32)
     is_in_range = all(np.allclose(*pair, rtol=1e-6, atol=0, equal_nan=True) for pair in ((before, old), (after, new)))
     return is_in_range and compare_arrays("", old, new, Tolerance())["verdict"] != "different"
-
-
-def _are_residues(before: Any, after: Any) -> bool:
-    """Whether what differs is tiny and has only a few bits, as is left when two nearly equal numbers are subtracted."""
-    differing = np.concatenate([array[before != after] for array in (before, after)])
-    bits = np.frexp(differing)[0] * 2**_RESIDUE_BITS
-    return bool((np.abs(differing) < _LARGEST_RESIDUE).all() and (bits == np.round(bits)).all())
 
 
 def _differ_in_the_last_digit(before: Any, after: Any) -> bool:

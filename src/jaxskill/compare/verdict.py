@@ -208,9 +208,14 @@ def compare_figures(tally: Tally) -> None:
     _compare_entries(tally, "figures", "", old, new, again)
 
 
+def _are_steady(first: Any, again: Any) -> Any:
+    """For each element, whether two runs of one script differ by no more than rounding explains."""
+    return np.isclose(first, again, rtol=SLIGHT_ERROR, atol=0, equal_nan=True)
+
+
 def _has_timings(labels: list[str], first: Any, again: Any) -> bool:
-    """Whether just the columns that are labelled as times differ between two runs, by more than rounding."""
-    are_steady = np.isclose(first, again, rtol=SLIGHT_ERROR, atol=0, equal_nan=True).all(axis=0)
+    """Whether just the columns that are labelled as times differ between two runs."""
+    are_steady = _are_steady(first, again).all(axis=0)
     unsteady = [label for label, is_steady in zip(labels, are_steady, strict=True) if not is_steady]
     return bool(unsteady) and all(map(_A_TIME.search, unsteady))
 
@@ -354,8 +359,8 @@ def _add_conflicts(tally: Tally, found: Matching) -> None:
     again = {key(value): value.array for value in repeated}
     for first, second, leaf in found.conflicts:
         own = again.get(key(first))
-        is_unsteady_on_host = own is not None and not first.record.bit and not np.array_equal(own, first.array)
-        if is_unsteady_on_host and _A_TIME.search(first.name) and not tally.tolerance.exact:
+        may_be_a_time = not first.record.bit and _A_TIME.search(first.name) and not tally.tolerance.exact
+        if may_be_a_time and own is not None and not _are_steady(first.array, own).all():
             tally.leave_out(first.name, "It is a time.")
             continue
         tally.add_leaf(_source(first), leaf, first.array, own)
