@@ -313,8 +313,9 @@ def _same_roles(old: list[Value], new: list[Value]) -> Iterator[tuple[Value, Val
         if value not in paired and value.is_result and _is_alone(value) and value.record.bit:
             waiting[_kind_of_result(value)].append(value)
     for value in old:
-        if value not in paired and value.is_result and _is_alone(value) and value.record.bit and not _is_unused(value):
-            others = [one for one in waiting[_kind_of_result(value)] if not (value.counterpart and one.counterpart)]
+        if value not in paired and value.is_result and _is_alone(value) and value.record.bit:
+            needs_a_free_one = value.counterpart or _is_unused(value)
+            others = [one for one in waiting[_kind_of_result(value)] if not (needs_a_free_one and one.counterpart)]
             if others and (value.array.size > 1 or (value.array.size and value.record.carried)):
                 distances = np.abs(np.array([other.screen for other in others]) - value.screen).max(axis=1)
                 yield value, others[distances.argmin()]
