@@ -17,11 +17,12 @@ from typing import NamedTuple, TypeGuard, TypeVar
 from jaxskill.answer import where
 from jaxskill.probe.diagnosis_records import TRIALS, JitObstacle, JitObstacleKind, Region
 from jaxskill.probe.frames import Frame, Stack
-from jaxskill.probe.records import CallSite
+from jaxskill.probe.records import CallSite, ReadSite
 from jaxskill.rules.account import CONVERTERS, PLOTTING, Spent, by_line, package, total
 from jaxskill.rules.evidence import MAX_CODE_LETTERS, Evidence, Found, Loop, Verdicts, iterating_builtin, listed, rule
 
 T = TypeVar("T")
+SiteT = TypeVar("SiteT", CallSite, ReadSite)
 
 MANY_OPS, MANY_OPS_S = 1500, 0.03
 MANY_SLOW_OPS, MANY_SLOW_OPS_S = 100, 0.4
@@ -287,8 +288,8 @@ def _fix_for_filling(at: Frame, ops: list[CallSite]) -> str | None:
     )
 
 
-def _beneath(at: Frame, ops: list[CallSite]) -> list[CallSite]:
-    return [site for site in ops if at[:2] in (frame[:2] for frame in site.stack)]
+def _beneath(at: Frame, sites: list[SiteT]) -> list[SiteT]:
+    return [site for site in sites if at[:2] in (frame[:2] for frame in site.stack)]
 
 
 def _places(lines: Iterable[Frame]) -> str:
@@ -493,8 +494,7 @@ def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
     """A trial stops at its first obstacle. These are all that the run and the source show beneath a line."""
     called = (frame for site in _beneath(at, ops) for frame in _called_by(at, site.stack))
     cautions = evidence.keep_out_of_jit([at, *called])
-    reads = {site.stack[0] for site in evidence.reads.sites if at[:2] in (frame[:2] for frame in site.stack)}
-    if reads:
+    if reads := {site.stack[0] for site in _beneath(at, evidence.reads.sites)}:
         cautions += f" Values are read on the host at {_places(reads)}: keep them as arrays, and read them outside."
     return cautions
 

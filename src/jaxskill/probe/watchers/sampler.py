@@ -382,10 +382,11 @@ class Sampler:
         largest = sorted(rows.values(), key=lambda row: -row.seconds)[:MAX_ROWS]
         record = diagnosis_records.Time(self._sampled_at - self._recorder.started, self._own_s, largest)
         record.checks_s, record.rapid_s, record.slipped_s = self._checks_s, self._rapid_s, self._slipped_s
-        if self.jax and self._is_running and self.jax.has_ended():  # the checks may end before the next sample is due
-            unsampled_s = now() - self._sampled_at
-            record.checks_s, record.sampled_s = record.checks_s + unsampled_s, record.sampled_s + unsampled_s
         if self.jax:
+            if self._is_running and self.jax.has_ended():  # the checks may end before the next sample is due
+                unsampled_s = now() - self._sampled_at
+                record.checks_s += unsampled_s
+                record.sampled_s += unsampled_s
             self.jax.add_to(record)
         return record
 
