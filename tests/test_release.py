@@ -412,8 +412,9 @@ def fresh_machine(cli, skill, *, uv=False):
 
 def check_main_job(cli, example, **how):
     reply = cli("collect-profile", "--analyze", example, **how)
-    hottest = reply["analysis"]["ops"][0]["location"]
-    assert " @ " in Path(example).read_text().splitlines()[hottest["line"] - 1]
+    # Which op is the slowest in ten short steps depends on the machine's load. Where each op is in the source does not.
+    located = {op["location"]["line"] for op in reply["analysis"]["ops"] if op["category"] == "matmul"}
+    assert located == {number for number, line in enumerate(Path(example).read_text().splitlines(), 1) if " @ " in line}
     return reply
 
 

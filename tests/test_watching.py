@@ -30,10 +30,7 @@ COMMANDS = {
     "compare": ["compare", "--runs", "1", "program.py"],
 }
 # What the documentation states that a command changes.
-STATED_CHANGES = {
-    "diagnose-every-call": "donation_reuses_the_buffer",
-    "compare": "variables_go_when_their_function_returns",
-}
+STATED_CHANGES = {"diagnose-every-call": "donation_reuses_the_buffer"}
 
 
 def write(cli, name):
@@ -79,6 +76,24 @@ def test_a_program_behaves_as_under_plain_python(cli, plainly, command, name):
 
     for output, status in runs_of(cli, command, words):
         assert (cases(output), status) == (cases(plain.stdout), plain.returncode)
+
+
+def test_reading_a_threads_frames_keeps_none_of_its_variables_alive():
+    """An audit hook is Python code, during which the thread that is being read could run on and return."""
+    script = """if True:
+        import sys, threading
+        from jaxskill.probe.hooks import interpreter
+
+        def note_holders(event, arguments):
+            extra_references.add(sys.getrefcount(frame) - usual)
+
+        frame, extra_references = sys._getframe(), set()
+        usual = sys.getrefcount(frame)
+        sys.addaudithook(note_holders)
+        assert interpreter.stack_of(threading.get_ident()) and interpreter.running_code()
+        assert extra_references == {0}, extra_references
+        """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.probe

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import builtins
 import contextlib
+import ctypes
 import dis
 import functools
 import gc
@@ -70,8 +71,7 @@ class SwitchInterval:
 
 def wake_on_time() -> bool:
     """Ask Linux not to add 50 microseconds to this thread's timed waits, such as that for the GIL. True if it won't."""
-    ctypes = sys.modules.get("ctypes")  # NumPy has imported it. An import on this thread could race the program's.
-    return sys.platform == "linux" and ctypes is not None and ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, 1) == 0
+    return sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, 1) == 0
 
 
 @contextlib.contextmanager
@@ -96,8 +96,8 @@ def reading_other_threads() -> Iterator[None]:
 #
 # A frame that we hold while its function returns keeps that function's variables alive: an array is not freed, and a
 # file is not closed. Python switches threads only between bytecodes. So these functions chain iterators that are
-# written in C, and one call takes the frames, reads them and lets go of them. An audit hook, which `compare` has,
-# defeats that, since reading a frame's code runs the hook's Python.
+# written in C, and one call takes the frames, reads them and lets go of them. A frame's code is taken through the C
+# API, because reading `f_code` runs the Python of every audit hook, and `compare` has one.
 
 
 class Instruction(NamedTuple):
@@ -109,6 +109,8 @@ class Instruction(NamedTuple):
 
 
 _instruction = operator.attrgetter("f_code", "f_lineno", "f_lasti")
+_code_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyFrame_GetCode", ctypes.pythonapi))
+_INSTRUCTION_READERS = (_code_of, operator.attrgetter("f_lineno"), operator.attrgetter("f_lasti"))
 
 
 def _frames_when_asked() -> Iterator[dict[int, FrameType]]:
@@ -123,7 +125,9 @@ def _frame_when_asked(thread: int) -> Iterator[Any]:
 def stack_of(thread: int) -> list[Instruction]:
     """A thread's frames, innermost first. It has none when it has ended, or runs no Python code."""
     with_callers = itertools.accumulate(itertools.chain(_frame_when_asked(thread), itertools.repeat("f_back")), getattr)
-    read = list(map(_instruction, itertools.takewhile(bool, with_callers)))
+    stack = itertools.takewhile(bool, with_callers)
+    # The copies that `tee` makes hold frames, so no variable may outlast the call with them.
+    read = list(zip(*map(map, _INSTRUCTION_READERS, itertools.tee(stack, len(_INSTRUCTION_READERS))), strict=True))
     return list(map(Instruction._make, read))
 
 
@@ -134,9 +138,9 @@ def own_stack() -> list[Instruction]:
 
 def running_code() -> dict[int, CodeType]:
     """The innermost function of each thread."""
-    threads = itertools.chain.from_iterable(_frames_when_asked())
-    innermost = itertools.chain.from_iterable(map(dict.values, _frames_when_asked()))
-    return dict(zip(threads, map(operator.attrgetter("f_code"), innermost), strict=True))
+    items = itertools.chain.from_iterable(map(dict.items, _frames_when_asked()))
+    threads_and_frames = itertools.chain.from_iterable(items)  # which alternate
+    return dict(zip(threads_and_frames, map(_code_of, threads_and_frames), strict=True))
 
 
 def being_called(thread: int, at: Instruction) -> Any:
