@@ -133,7 +133,7 @@ class Oracle(TypedDict):
 class PrintedLine(TypedDict):
     before: str | None
     after: str | None
-    verdict: Literal["close", "different", "timing", "varies", "unmatched"]
+    verdict: Literal["close", "different", "negligible", "timing", "varies", "unmatched"]
 
 
 class Printed(TypedDict):

@@ -31,6 +31,9 @@ _SCREEN_ERROR = 0.05  # relative to their size
 _SCREEN_ROUNDING = 1e-5  # arrays that are nearer than this count as equally near
 _NEAREST = 4  # an array that is over twice as far as this many others is no counterpart
 _ROUND_DIGITS = 4  # a number with no more, such as an accuracy, hides most differences in what it was computed from
+_UNRELATED_ERROR = 0.5  # relative to their size
+_REPEAT_ERROR = 1e-6  # up to which two runs computed the same, on a device whose sums have no fixed order
+_MAX_MAGNIFICATION = 1000  # of a rounding error, by the sums and norms that are taken of it
 _MAX_SUBSEQUENCE = 100_000
 _MAX_DECIMALS = 8
 _LAST_DIGIT_SHARE = 1e-3  # of the largest value, up to which a written number may differ by one in its last digit
@@ -318,7 +321,9 @@ def _same_roles(old: list[Value], new: list[Value]) -> Iterator[tuple[Value, Val
             others = [one for one in waiting[_kind_of_result(value)] if not (needs_a_free_one and one.counterpart)]
             if others and (value.array.size > 1 or (value.array.size and value.record.carried)):
                 distances = np.abs(np.array([other.screen for other in others]) - value.screen).max(axis=1)
-                yield value, others[distances.argmin()]
+                is_unrelated = distances.min() > _UNRELATED_ERROR * np.abs(value.screen).max()
+                if not (is_unrelated and _is_unused(value)):
+                    yield value, others[distances.argmin()]
 
 
 def _is_alone(value: Value) -> bool:
@@ -403,6 +408,32 @@ def _is_only_looked_at(value: Value) -> bool:
 def _is_computed(value: Value) -> bool:
     """Whether it comes out of a loop or a jitted function, and so is more than an input."""
     return value.is_recurrent or value.record.carried or value.record.kind == "call"
+
+
+def identity(value: Value) -> object:
+    """What a value has in common with itself in another run of the same script."""
+    return value.record.kind, value.record.role, value.record.bit, value.array.shape
+
+
+def computes_the_same(first: ScriptResults, second: ScriptResults) -> bool:
+    """Whether JAX gave the same results in two runs of one script."""
+    old, new = (
+        {identity(one): one.record.entry for one in values_of(run) if one.record.bit} for run in (first, second)
+    )
+    errors = (numerics.relative_error(entry, new.get(key)) for key, entry in old.items())
+    return all(error is not None and error <= _REPEAT_ERROR for error in errors)
+
+
+def negligible_size(found: Matching) -> float:
+    """Below this, a number is zero to within the rounding errors that the edit is seen to have changed."""
+    sizes = (
+        min(numerics.default_rtol(value.array, 1), _MAX_MAGNIFICATION * (value.leaf.get("max_abs_error") or 0))
+        for value in found.before
+        if value.leaf
+        and value.record.bit
+        and value.array.dtype.name in ("float32", "float64", "complex64", "complex128")
+    )
+    return max(sizes, default=0.0)
 
 
 def bits_of(values: Iterable[Value]) -> int:

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -30,12 +30,16 @@ _EFFORT_AFTER = re.compile(rf"\s*(\w+ )?({_EFFORT})\b", re.I)
 _EFFORT_BEFORE = re.compile(rf"(\b|_)({_EFFORT})\W*$|converged (in|after|at)( \w+)? *$", re.I)
 _STAMP = re.compile(r"\b(?:\d{4}-\d\d-\d\d[ T])?\d\d?:\d\d:\d\d(?:[.,]\d+)?|\x1b\[[\d;]*[A-Za-z]| at 0x\w+")
 _KEY = re.compile(r"\b(\w+)['\"]?\s*[:=]")
-_ORDER = ["different", "varies", "unmatched", "close", "timing"]
+_ORDER = ["different", "varies", "unmatched", "negligible", "close", "timing"]
 _LOG_PREFIX = re.compile(
     r"^.{0,80}?\b(DEBUG|INFO|WARNING|ERROR)\b\]?(\s*\[[^]]*\])*|^[IWEF]\d{4} [\d:.]+ +\d+ |\S+\.py:\d+\S*"
 )
 _NOT_LOGGED = re.compile(r"^\s|\w\.(cc|h):\d+|Warning: |jax\._src")
 _BAR = re.compile(r"(?P<label>.*?)\s*(\d+%\|.*|\d+\w* )\[[\d:]+(<[\d:?]+)?, *[^,\]]*/[^,\]]*(?P<values>.*)\]\s*")
+
+# Where a number is printed: the words of its line, which of the lines without letters that is, and its position there.
+Place = tuple[str, int, int]
+_NumberVerdict = Literal["close", "different", "negligible", "timing", "varies"]
 
 
 @dataclass(frozen=True)
@@ -218,11 +222,13 @@ def compare_printed(
     reads_clock: bool,
     times: Sequence[float] = (),
     time_labels: tuple[str, ...] = (),
+    measured: Set[Place] = frozenset(),
+    negligible: float = 0.0,
 ) -> Printed:
     """Each side gives its runs' folders. With `reads_clock`, a number with a time's unit or label is a timing.
 
     So is one that equals one of `times`, the values of variables that were computed from a clock, or that follows
-    one of `time_labels`.
+    one of `time_labels`. So is one in a `measured` place.
     Much on stderr is no result, so only lines with numbers that both sides write there count.
     """
     errors = {folder: _Stderr(folder / "stderr.log", remarks) for folder in (*before, *after)}
@@ -232,9 +238,38 @@ def compare_printed(
     def lines(folder: Path) -> list[_Line]:
         found = parse_printed(_read(folder / "stdout.log", remarks))
         found += [line for line in logged[folder] if line.words in common]
+        found = [
+            replace(line, timings=tuple(is_time or (*form, at) in measured for at, is_time in enumerate(line.timings)))
+            for line, form in zip(found, _forms(found), strict=True)
+        ]
         return [_with_times_marked(line, times, time_labels) for line in found] if times or time_labels else found
 
-    return judge_printed(list(map(lines, before)), list(map(lines, after)), tolerance, reads_clock)
+    return judge_printed(list(map(lines, before)), list(map(lines, after)), tolerance, reads_clock, negligible)
+
+
+def _forms(lines: list[_Line]) -> Iterator[tuple[str, int]]:
+    """Lines with the same words hold the same sorts of number. Bare numbers may each be anything."""
+    counts = Counter[str]()
+    for line in lines:
+        counts[line.words] += not any(map(str.isalpha, line.words))
+        yield line.words, counts[line.words]
+
+
+def changing_places(folders: Sequence[Path]) -> set[Place]:
+    """Where runs of one script print other numbers than the first of them."""
+    errors = [_Stderr(folder / "stderr.log", Remarks()) for folder in folders]
+    logs = [
+        parse_printed(_read(folder / "stdout.log", Remarks())) + own.lines(own)
+        for folder, own in zip(folders, errors, strict=True)
+    ]
+    repeats = _repeats(logs)
+    return {
+        (*form, at)
+        for line, form in zip(logs[0], _forms(logs[0]), strict=True)
+        for again in repeats.get(id(line), ())
+        for at, (number, other) in enumerate(zip(line.numbers, again.numbers, strict=True))
+        if number != other and not _is_close(number, other, Tolerance())
+    }
 
 
 def _with_times_marked(line: _Line, times: Sequence[float], labels: tuple[str, ...]) -> _Line:
@@ -250,8 +285,13 @@ def _with_times_marked(line: _Line, times: Sequence[float], labels: tuple[str, .
 
 
 def judge_printed(
-    before: list[list[_Line]], after: list[list[_Line]], tolerance: Tolerance, reads_clock: bool
+    before: list[list[_Line]],
+    after: list[list[_Line]],
+    tolerance: Tolerance,
+    reads_clock: bool,
+    negligible: float = 0.0,
 ) -> Printed:
+    """Numbers below `negligible` are zero to within rounding. Two that differ are no difference, and no agreement."""
     repeats = {**_repeats(before), **_repeats(after)}
     rows: list[PrintedLine] = []
     compared, results, alone = 0, 0, set()
@@ -259,7 +299,7 @@ def judge_printed(
     times_printed = Counter(line.words for line in before[0])
     lost: list[str] = []
 
-    def number(old: _Line, new: _Line, at: int) -> Literal["close", "different", "timing", "varies"] | None:
+    def number(old: _Line, new: _Line, at: int) -> _NumberVerdict | None:
         own = [{line.numbers[at] for line in [side, *repeats.get(id(side), [])]} for side in (old, new)]
         varies = any(not _is_close(min(seen), other, tolerance) for seen in own for other in seen - {min(seen)})
         # No clock gives the same four digits twice.
@@ -273,6 +313,8 @@ def judge_printed(
             return "close"
         if _is_close(old.numbers[at], new.numbers[at], tolerance):
             return "close"
+        if all(abs(_value(side.numbers[at])) < negligible for side in (old, new)):
+            return "negligible"
         if tolerance.is_set or (spread := _spread_that_explains(own)) is None:
             return "different"
         return "close" if spread <= SMALL_SPREAD else "varies"
@@ -280,7 +322,7 @@ def judge_printed(
     for old, new in _pairs(before[0], after[0]):
         if old and new:
             found = [number(old, new, at) for at in range(len(old.numbers))]
-            compared += sum(verdict not in ("timing", "varies") for verdict in found)
+            compared += sum(verdict not in ("timing", "varies", "negligible") for verdict in found)
             if "..." not in old.text:
                 agreeing = (
                     token for token, verdict in zip(old.numbers, found, strict=True) if verdict in (None, "close")
@@ -306,7 +348,7 @@ def judge_printed(
             rows.append(PrintedLine(before=text if old else None, after=text if new else None, verdict="unmatched"))
     rows.sort(key=lambda row: _ORDER.index(row["verdict"]))
     kinds = {row["verdict"] for row in rows}
-    overall: Agreement = "close" if kinds & {"close", "unmatched"} else "identical"
+    overall: Agreement = "close" if kinds & {"close", "unmatched", "negligible"} else "identical"
     if "different" in kinds:
         overall = "different"
     elif "varies" in kinds or len(alone) == 2 or not compared:

@@ -243,7 +243,9 @@ class _Comparison:
             return verdict.Outputs(_results(first), verdict.written_files(first.outcome.run), logs)
 
         def judge(first: verdict.Outputs, second: verdict.Outputs, again: verdict.Outputs | None = None) -> Numerics:
-            tally = verdict.Tally(first, second, again, self.settings.tolerance)
+            return judge_tally(verdict.Tally(first, second, again, self.settings.tolerance, measured))
+
+        def judge_tally(tally: verdict.Tally) -> Numerics:
             answer, remarks = verdict.judge(tally, read_files, reads_clock=reads_clock)
             self.remarks.add(remarks)
             return answer
@@ -257,9 +259,16 @@ class _Comparison:
                 return running.wait().run.state(stored.FILE_CONTENTS) or {}
 
         before, after = map(outputs, watched, done)
-        paths = [side.target.path for side in self.sides]
-        reads_clock = any(not path or _IMPORTS_A_CLOCK.search(Path(path).read_bytes()) for path in paths)
-        numerics = judge(before, after)
+        reads_clock = any(map(_may_read_a_clock, self.sides, (before.results, after.results)))
+        measured = verdict.Measurements()
+        tally = verdict.Tally(before, after, None, self.settings.tolerance, measured)
+        numerics = judge_tally(tally)
+        may_be_times = reads_clock and tally.may_be_measured and tally.jax_error <= _MAYBE_ROUNDING
+        if may_be_times and not self.settings.tolerance.exact:
+            repeat = self._again(self.sides[0], "repeat")
+            if repeat and (found := verdict.find_measurements(before, outputs(repeat), read_files)):
+                measured = found
+                numerics = judge(before, after)
         if numerics["verdict"] == "different" and not self.settings.tolerance.is_set:
             if self.settings.runs == 1 and verdict.largest_difference(numerics) > _MAYBE_ROUNDING:
                 numerics["reason"] += " With one run each, a script that disagrees with itself would look the same."
@@ -286,8 +295,11 @@ class _Comparison:
             side = dataclasses.replace(
                 side, launch=side.launch.with_policy(xla_flags=(*side.launch.policy.xla_flags, flag))
             )
+        return self._again(side, "again")
+
+    def _again(self, side: Side, name: str) -> _Run | None:
         progress(f"checking whether {side.name} agrees with itself")
-        again = self._run(_quiet(side), self.run.child(f"{side.role}-again"), may_fail=True, results=True)
+        again = self._run(_quiet(side), self.run.child(f"{side.role}-{name}"), may_fail=True, results=True)
         return again if again.outcome.succeeded else None
 
     def _first_difference(self, before: stored.ScriptResults, after: stored.ScriptResults) -> FirstDifference | None:
@@ -343,6 +355,13 @@ def _if_only_rounding(unfused: Numerics, usual: Numerics) -> Numerics:
         f"multiply-adds. {unfused['reason']}"
     )
     return {**unfused, "verdict": "close", "reason": reason}
+
+
+def _may_read_a_clock(side: Side, results: stored.ScriptResults | None) -> bool:
+    if side.target.path is None:
+        return True
+    files = filter(os.path.isfile, [side.target.path, *(results.source_files if results else ())])
+    return any(_IMPORTS_A_CLOCK.search(Path(file).read_bytes()) for file in files)
 
 
 def _using_jax(outcome: Outcome) -> list[runs.Run]:

@@ -44,6 +44,7 @@ Source = Literal["files", "figures", "printed", "variables", "calls"]
 
 MAX_LISTED = 12
 SLIGHT_ERROR = 1e-3
+MEASURED_CHANGE = 1e-5  # no clock gives two durations that are nearer than this
 TAME_IT = "Seed it, or compare fewer steps with --steps."
 
 
@@ -57,11 +58,22 @@ class Outputs:
     contents: dict[str, FileContents] = field(default_factory=dict)
 
 
+@dataclass
+class Measurements:
+    """What differs between two runs in which JAX computed the same. That is no result, but a time or the like."""
+
+    elements: dict[str, Any] = field(default_factory=dict)  # a mask for each such array, by its name
+    printed: set[printed.Place] = field(default_factory=set)
+
+
 class Tally:
     """What has been found so far. `again` is another run of the first script, to show how far it moves alone."""
 
-    def __init__(self, before: Outputs, after: Outputs, again: Outputs | None, tolerance: Tolerance) -> None:
-        self.before, self.after, self.again, self.tolerance = before, after, again, tolerance
+    def __init__(
+        self, before: Outputs, after: Outputs, again: Outputs | None, tolerance: Tolerance, measured: Measurements
+    ) -> None:
+        self.before, self.after, self.again = before, after, again
+        self.tolerance, self.measured = tolerance, measured
         self.leaves: list[Leaf] = []
         self.differences: list[tuple[Source, str]] = []
         self.doubts: list[str] = []  # each says why there can be no agreement, and what would allow one
@@ -71,6 +83,10 @@ class Tally:
         self.unsteady: Counter[str] = Counter()  # by verdict, the arrays that also differ between the first's two runs
         self.is_exact = True
         self.is_broken = False  # there is a difference that no other random numbers would explain
+        self.negligible = 0.0  # below this, a number is zero to within rounding
+        self.has_residues = False  # such numbers differ
+        self.may_be_measured = False  # a value that the host made differs, as a time would
+        self.jax_error = 0.0  # the largest relative error among the results of JAX that differ
 
     def agree(self, source: Source, name: str | None, count: int = 1) -> None:
         self.agreeing += Counter({source: count})
@@ -86,6 +102,33 @@ class Tally:
         self.is_exact = False
         if doubt:
             self.doubts.append(doubt)
+
+    def leave_out_residue(self, what: str) -> None:
+        self.has_residues = True
+        self.leave_out(what, "It differs, but is zero to within rounding on both sides.")
+
+    def without_noise(self, leaf: Leaf, before: Any, after: Any) -> Leaf | None:
+        """An array's leaf without its times and its rounding errors. None if only those differ."""
+        if leaf["verdict"] != "different":
+            return leaf
+        is_measured = self.measured.elements.get(leaf["name"])
+        if is_measured is None or is_measured.shape != before.shape:
+            is_measured = np.zeros(before.shape, bool)
+        if "change" in leaf:
+            is_explained = is_measured.any() and is_measured.all()
+        else:
+            is_noise = is_measured | ((np.abs(before) < self.negligible) & (np.abs(after) < self.negligible))
+            if not is_noise.any():
+                return leaf
+            leaf = matching.compare_host_arrays(leaf["name"], before, np.where(is_noise, before, after), self.tolerance)
+            is_explained = leaf["verdict"] != "different"
+        if not is_explained:
+            return leaf
+        if is_measured.any():
+            self.leave_out(leaf["name"], "It holds a measurement, such as a time: it changes while no result does.")
+        else:
+            self.leave_out_residue(leaf["name"])
+        return None
 
     def add_leaf(self, source: Source, leaf: Leaf, before: Any = None, again: Any = None) -> None:
         """Count a compared array. `again` is its value in the first script's other run, if there was one."""
@@ -148,9 +191,7 @@ def compare_files(tally: Tally, read_files: ReadFiles, *, values_differ_slightly
     # Files with equal bytes are read too, since only their values tell whether they show anything.
     _read(before, "before", [old for old, _ in both], read_files)
     _read(after, "after", [new for _, new in changed], read_files)
-    repeated = dict(_pairs(before, again)) if again else {}
-    if again:
-        _read(again, "before", [repeated[old] for old, _ in changed if repeated.get(old)], read_files)
+    repeated = _in_another_run(before, again, [old for old, _ in changed], read_files) if again else {}
     for old, new in both:
         name, first = show_path(old), before.contents.get(old, _UNREAD)
         if (old, new) not in changed:
@@ -162,10 +203,17 @@ def compare_files(tally: Tally, read_files: ReadFiles, *, values_differ_slightly
             tally.leave_out(name, f"Its bytes differ, and {problem}.", doubt=None if is_explained else doubt)
         else:
             second = after.contents[new]
-            own = again.contents.get(repeated.get(old, ""), _UNREAD) if again else _UNREAD
+            own = repeated.get(old, _UNREAD)
             for part, reason in [*first.gaps, *second.gaps][:MAX_LISTED]:
                 tally.leave_out(name + part, reason)
             _compare_entries(tally, "files", name, *(numerics.by_name(one.entries) for one in (first, second, own)))
+
+
+def _in_another_run(first: Outputs, other: Outputs, paths: list[str], read_files: ReadFiles) -> dict[str, FileContents]:
+    """What another run of the first script wrote in place of these files."""
+    own_paths = {path: own for path, own in _pairs(first, other) if own and path in paths}
+    _read(other, "before", list(own_paths.values()), read_files)
+    return {path: other.contents.get(own, _UNREAD) for path, own in own_paths.items()}
 
 
 def _have_equal_bytes(first: str, second: str) -> bool:
@@ -190,39 +238,49 @@ def _only_times_differ(tally: Tally, first: str, second: str) -> bool:
     return printed.judge_printed([old], [new], tally.tolerance, reads_clock=True)["verdict"] in ("identical", "close")
 
 
+def _plotted(side: Outputs | None) -> dict[str, Entry]:
+    values = side.results.values if side and side.results else []
+    return {value.role: value.entry for value in values if value.kind == "figure"}
+
+
 def compare_figures(tally: Tally) -> None:
-    def plotted(side: Outputs | None) -> dict[str, Entry]:
-        values = side.results.values if side and side.results else []
-        return {value.role: value.entry for value in values if value.kind == "figure"}
-
-    if not (tally.before.results and tally.after.results):
-        return
-    old, new, again = plotted(tally.before), plotted(tally.after), plotted(tally.again)
-    for value in tally.before.results.values:
-        name = value.role
-        if value.column_labels and name in new and name in again and not tally.tolerance.exact:
-            arrays = [load(side[name]) for side in (old, new, again)]
-            if len({array.shape for array in arrays}) == 1 and _has_timings(value.column_labels, arrays[0], arrays[2]):
-                tally.leave_out(name, "It plots timings.")
-                del old[name], new[name]
-    _compare_entries(tally, "figures", "", old, new, again)
+    if tally.before.results and tally.after.results:
+        _compare_entries(tally, "figures", "", *map(_plotted, (tally.before, tally.after, tally.again)))
 
 
-def _are_steady(first: Any, again: Any) -> Any:
-    """For each element, whether two runs of one script differ by no more than rounding explains."""
-    return np.isclose(first, again, rtol=SLIGHT_ERROR, atol=0, equal_nan=True)
+def find_measurements(first: Outputs, repeat: Outputs, read_files: ReadFiles) -> Measurements | None:
+    """`repeat` is another run of the same script, with the same rounding. None if JAX gave it other results."""
+    if not (first.results and repeat.results and matching.computes_the_same(first.results, repeat.results)):
+        return None
 
+    def made_on_host(run: Outputs, results: ScriptResults, files: dict[str, FileContents]) -> dict[str, Any]:
+        arrays = {value.name: value.array for value in matching.values_of(results) if not value.record.bit}
+        entries = _plotted(run)
+        for path, contents in files.items():
+            entries |= {show_path(path) + part: entry for part, entry in numerics.by_name(contents.entries).items()}
+        return arrays | {name: load(entry) for name, entry in entries.items() if "shape" in entry}
 
-def _has_timings(labels: list[str], first: Any, again: Any) -> bool:
-    """Whether just the columns that are labelled as times differ between two runs."""
-    are_steady = _are_steady(first, again).all(axis=0)
-    unsteady = [label for label, is_steady in zip(labels, are_steady, strict=True) if not is_steady]
-    return bool(unsteady) and all(map(_A_TIME.search, unsteady))
+    old = made_on_host(first, first.results, first.contents)
+    new = made_on_host(repeat, repeat.results, _in_another_run(first, repeat, list(first.contents), read_files))
+    masks = {
+        name: ~np.isclose(array, new[name], rtol=MEASURED_CHANGE, atol=0, equal_nan=True)
+        for name, array in old.items()
+        if name in new and new[name].shape == array.shape
+    }
+    return Measurements(masks, printed.changing_places([*first.logs, *repeat.logs]))
 
 
 def _compare_entries(
-    tally: Tally, source: Source, whole: str, old: dict[str, Entry], new: dict[str, Entry], again: dict[str, Entry]
+    tally: Tally,
+    source: Source,
+    whole: str,
+    old: dict[str, Entry],
+    new: dict[str, Entry],
+    again: dict[str, Entry],
 ) -> None:
+    def array(entry: Entry | None) -> Any:
+        return load(entry) if entry and "shape" in entry else None
+
     for part in {**old, **new}:
         if part not in old:
             tally.leave_out(whole + part, "Only the second script has it.")
@@ -236,8 +294,11 @@ def _compare_entries(
         if leaf["verdict"] == "different" and not tally.tolerance.exact and _is_a_leftover(part, first, own):
             tally.leave_out(whole + part, "It is a time, a count of iterations or a PRNG key.")
         elif is_array:
-            tally.add_leaf(source, leaf, load(first), load(own) if own and "shape" in own else None)
-            if leaf["verdict"] in ("identical", "close") and matching.is_informative(load(first)):
+            if not (rest := tally.without_noise(leaf, load(first), array(second))):
+                continue
+            tally.may_be_measured |= rest["verdict"] == "different"
+            tally.add_leaf(source, rest, load(first), array(own))
+            if rest["verdict"] in ("identical", "close") and matching.is_informative(load(first)):
                 tally.agree(source, f"file {whole}" if whole else part.partition(",")[0])
         elif leaf["verdict"] == "different":
             tally.add_leaf(source, leaf)
@@ -274,6 +335,8 @@ def judge(tally: Tally, read_files: ReadFiles, *, reads_clock: bool) -> tuple[Nu
     before, after, remarks = tally.before, tally.after, Remarks()
     found = matching.match(before.results, after.results, tally.tolerance) if before.results and after.results else None
     compared = [value.leaf for value in found.before if value.is_result and value.leaf] if found else []
+    if found and not tally.tolerance.is_set:
+        tally.negligible = matching.negligible_size(found)
     compare_files(tally, read_files, values_differ_slightly=not all(leaf["bitwise_equal"] for leaf in compared))
     compare_figures(tally)
     logs = [*before.logs, *(tally.again.logs if tally.again else [])]
@@ -281,7 +344,15 @@ def judge(tally: Tally, read_files: ReadFiles, *, reads_clock: bool) -> tuple[Nu
     times = [value.array.item() for value in values if value.record.leftover == "a time" and value.array.size == 1]
     labels = tuple(label for side in (before, after) if side.results for label in side.results.time_labels)
     text = printed.compare_printed(
-        logs, after.logs, tally.tolerance, remarks, reads_clock=reads_clock, times=times, time_labels=labels
+        logs,
+        after.logs,
+        tally.tolerance,
+        remarks,
+        reads_clock=reads_clock,
+        times=times,
+        time_labels=labels,
+        measured=tally.measured.printed,
+        negligible=tally.negligible,
     )
     _add_printed(tally, text)
     if found:
@@ -293,6 +364,8 @@ def judge(tally: Tally, read_files: ReadFiles, *, reads_clock: bool) -> tuple[Nu
         tally.leave_out("variables and the results of calls", reason)
     verdict, decided_by, reason = _decide(tally, found)
     seeded = sorted({name for side in (before, after) if side.results for name in side.results.seeded})
+    if verdict == "close" and tally.has_residues:
+        reason += f" Numbers below {tally.negligible:.0e} differ, as rounding errors would: see `not_covered`."
     if seeded:
         reason += f" Where a script did not seed `{'` or `'.join(seeded)}`, both got the same seed."
     leaves = sorted(tally.leaves, key=numerics.severity, reverse=True)
@@ -321,6 +394,9 @@ def largest_difference(answer: Numerics) -> float:
 
 def _add_printed(tally: Tally, text: Printed) -> None:
     tally.is_exact &= text["verdict"] != "close"
+    tally.may_be_measured |= any(line["verdict"] in ("different", "varies") for line in text["lines"])
+    if residue := next((line["before"] for line in text["lines"] if line["verdict"] == "negligible"), None):
+        tally.leave_out_residue(f"a number in the printed line {residue!r}")
     if count := text["results_compared"]:
         tally.agree("printed", f"{count} printed numbers", count)
     for line in (line for line in text["lines"] if line["verdict"] == "different"):
@@ -351,19 +427,16 @@ def _title(value: Value) -> str:
 
 
 def _add_conflicts(tally: Tally, found: Matching) -> None:
-    def key(value: Value) -> object:
-        return value.record.kind, value.record.role, value.record.bit, value.array.shape
-
     results = tally.again.results if tally.again else None
-    repeated = matching.values_of(results) if results else []
-    again = {key(value): value.array for value in repeated}
-    for first, second, leaf in found.conflicts:
-        own = again.get(key(first))
-        may_be_a_time = not first.record.bit and _A_TIME.search(first.name) and not tally.tolerance.exact
-        if may_be_a_time and own is not None and not _are_steady(first.array, own).all():
-            tally.leave_out(first.name, "It is a time.")
+    again = {matching.identity(value): value.array for value in matching.values_of(results)} if results else {}
+    for first, second, whole in found.conflicts:
+        if not (leaf := tally.without_noise(whole, first.array, second.array)):
             continue
-        tally.add_leaf(_source(first), leaf, first.array, own)
+        if first.record.bit:
+            tally.jax_error = max(tally.jax_error, leaf.get("relative_l2_error") or math.inf)
+        else:
+            tally.may_be_measured = True
+        tally.add_leaf(_source(first), leaf, first.array, again.get(matching.identity(first)))
         if leaf["verdict"] == "close":
             first.counterpart, first.leaf, second.counterpart = second, None, first
 
@@ -452,7 +525,7 @@ def _lack_of_coverage(tally: Tally, found: Matching | None) -> str | None:
         )
         for which, results, values in (("first", old, found.before), ("second", new, found.after)):
             bits = matching.covered_bits(values)
-            if shows_what_was_read:
+            if shows_what_was_read and not tally.has_residues:  # which may be all that the work led to
                 bits |= matching.finite_reads(values, results.read_by_host)
             missed = [site for site in results.work if not site.bits & bits]
             if _is_much(missed, results, 1 - COVERED_SHARE):

@@ -51,7 +51,6 @@ class Result:
     carried: bool = False  # its site feeds it back to itself
     read: bool = False  # by the host
     leftover: str | None = None  # what it is, if not a result: "a loop variable"
-    column_labels: list[str] = field(default_factory=list)  # of plotted data, from the labels of its axes
 
 
 @dataclass
@@ -86,6 +85,7 @@ class ScriptResults:
     gaps: list[tuple[str, str]] = field(default_factory=list)  # what was left out, and why
     stopped_at: tuple[str, Frame | None] | None = None  # the step, if --steps ended the run
     time_labels: list[str] = field(default_factory=list)  # text after which the script prints a reading of a clock
+    source_files: list[str] = field(default_factory=list)  # of the user's modules
 
     @property
     def total_work(self) -> float:

@@ -110,7 +110,11 @@ class Instruction(NamedTuple):
 
 _instruction = operator.attrgetter("f_code", "f_lineno", "f_lasti")
 _code_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyFrame_GetCode", ctypes.pythonapi))
-_INSTRUCTION_READERS = (_code_of, operator.attrgetter("f_lineno"), operator.attrgetter("f_lasti"))
+_INSTRUCTION_READERS: list[Callable[[Any], Any]] = [
+    _code_of,
+    operator.attrgetter("f_lineno"),
+    operator.attrgetter("f_lasti"),
+]
 
 
 def _frames_when_asked() -> Iterator[dict[int, FrameType]]:
@@ -139,7 +143,7 @@ def own_stack() -> list[Instruction]:
 def running_code() -> dict[int, CodeType]:
     """The innermost function of each thread."""
     items = itertools.chain.from_iterable(map(dict.items, _frames_when_asked()))
-    threads_and_frames = itertools.chain.from_iterable(items)  # which alternate
+    threads_and_frames: Iterator[Any] = itertools.chain.from_iterable(items)  # which alternate
     return dict(zip(threads_and_frames, map(_code_of, threads_and_frames), strict=True))
 
 

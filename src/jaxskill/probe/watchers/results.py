@@ -91,7 +91,7 @@ class ResultWatcher:
         self._made: dict[int, tuple[_Made, weakref.ref[Any]]] = {}
         self._contents: weakref.WeakKeyDictionary[Program, _Content] = weakref.WeakKeyDictionary()
         self._calls: dict[tuple[Site, int], tuple[_Content, int]] = {}
-        self._figures: dict[str, list[tuple[str, Any, list[str]]]] = {}
+        self._figures: dict[str, list[tuple[str, Any]]] = {}
         self._saved_figures: weakref.WeakSet[Any] = weakref.WeakSet()
         self._held_bytes = self._dispatches = 0
         self._jitted: set[str] = set()
@@ -228,8 +228,8 @@ class ResultWatcher:
             if manager.canvas.figure not in self._saved_figures:
                 self._saving_figure(manager.canvas.figure, None)
         for figure, parts in self._figures.items():
-            for part, data, labels in parts:
-                yield Result({"name": f"{figure}, {part}"}, "figure", f"{figure}, {part}", column_labels=labels), data
+            for part, data in parts:
+                yield Result({"name": f"{figure}, {part}"}, "figure", f"{figure}, {part}"), data
 
     # The end of the run
 
@@ -289,6 +289,7 @@ class ResultWatcher:
         found: dict[str, tuple[Any, str | None]] = {}
         for prefix, file, variables in _namespaces(scopes, main):
             source = _read_source(file)
+            self._record.source_files.append(file)
             self._record.time_labels = sorted({*self._record.time_labels, *source.time_labels})
             not_the_users = _IPYTHON_NAMES if "_ih" in variables else ()
             for variable, value in variables.items():
@@ -491,8 +492,8 @@ def _is_a_time(node: ast.expr, times: set[str]) -> bool:
     return isinstance(node, ast.Name) and node.id in times
 
 
-def _plotted(figure: Any) -> Iterator[tuple[str, Any, list[str]]]:
-    """The numbers behind a Matplotlib figure's lines, images, bars and collections, and the labels of their columns."""
+def _plotted(figure: Any) -> Iterator[tuple[str, Any]]:
+    """The numbers behind a Matplotlib figure's lines, images, bars and collections."""
     import numpy as np
 
     def numbers(data: Any) -> Any:
@@ -513,9 +514,8 @@ def _plotted(figure: Any) -> Iterator[tuple[str, Any, list[str]]]:
             parts += [("points", collection.get_offsets()), ("colours", collection.get_array()), ("arrows", arrows)]
             parts += [("outlines", np.concatenate(outlines))] if outlines and arrows is None else []
             parts += [("levels", getattr(collection, "levels", None))]
-        counts, labels = Counter[str](), [axes.get_xlabel(), axes.get_ylabel()]
-        column_labels = {"line": labels, "points": labels, "bars": 2 * labels}  # a bar has a corner and a size
+        counts = Counter[str]()
         for kind, data in parts:
             if data is not None:
                 counts[kind] += 1
-                yield f"axes {number}, {kind} {counts[kind]}", numbers(data), column_labels.get(kind, [])
+                yield f"axes {number}, {kind} {counts[kind]}", numbers(data)
