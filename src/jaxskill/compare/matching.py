@@ -33,6 +33,7 @@ _NEAREST = 4  # an array that is over twice as far as this many others is no cou
 _ROUND_DIGITS = 4  # a number with no more, such as an accuracy, hides most differences in what it was computed from
 _UNRELATED_ERROR = 0.5  # relative to their size
 _REPEAT_ERROR = 1e-6  # up to which two runs computed the same, on a device whose sums have no fixed order
+_FIRST_STEP_ERROR = 1e-3  # that rounding can make in one step
 _MAX_MAGNIFICATION = 1000  # of a rounding error, by the sums and norms that are taken of it
 _MAX_SUBSEQUENCE = 100_000
 _MAX_DECIMALS = 8
@@ -422,6 +423,18 @@ def computes_the_same(first: ScriptResults, second: ScriptResults) -> bool:
     )
     errors = (numerics.relative_error(entry, new.get(key)) for key, entry in old.items())
     return all(error is not None and error <= _REPEAT_ERROR for error in errors)
+
+
+def start_alike(first: ScriptResults, second: ScriptResults) -> bool:
+    """Whether two runs of one script differ by little in each line's first results, unless a loop led up to those."""
+    in_loops = functools.reduce(int.__or__, (one.bit for one in first.values if one.bit & one.ancestors), 0)
+    old, new = (
+        {identity(one): one.record for one in values_of(run, first_calls=True) if one.record.number == 1}
+        for run in (first, second)
+    )
+    at_start = (key for key in old.keys() & new.keys() if not old[key].ancestors & in_loops)
+    errors = (numerics.relative_error(old[key].entry, new[key].entry) for key in at_start)
+    return all(error is not None and error <= _FIRST_STEP_ERROR for error in errors)
 
 
 def negligible_size(found: Matching) -> float:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxskill import runs
 from jaxskill.answer import Remarks, Unavailable, location, progress, show_path, significant
@@ -33,9 +34,19 @@ from jaxskill.probe import frames, records, stored
 from jaxskill.rules import engine
 from jaxskill.rules.evidence import Evidence
 
+if TYPE_CHECKING:
+    from jaxskill.compare import verdict
+
 _IMPORTS_A_CLOCK = re.compile(rb"\b(import|from)\b[\w., ]*\b(time|timeit|datetime|tqdm|logging)\b")
 # Flags under which XLA computes the same program with other rounding errors.
-_OTHER_ROUNDING = {"cpu": "--xla_cpu_max_isa=AVX", "gpu": "--xla_gpu_autotune_level=0"}
+_OTHER_ROUNDING = {"cpu": ("--xla_cpu_max_isa=AVX",), "gpu": ("--xla_gpu_autotune_level=0",)}
+# Flags under which a CPU rounds a jitted function as it does the same operations one by one.
+_AS_WRITTEN = (
+    *_OTHER_ROUNDING["cpu"],
+    "--xla_disable_hlo_passes=algsimp,constant_folding,dot-library-rewriter,dot-merger,fusion,transpose-folding",
+)
+_MAX_UNFUSED_ELEMENTS = 1 << 26  # of one value, which then needs memory of its own
+_MAX_SLOWDOWN = 10  # of a script that is run again
 _MAYBE_ROUNDING = 0.02  # with --runs 1, a larger relative difference is not checked against other rounding
 _ROUNDS_BEFORE_STOPPING = 3
 _MIN_PART_SHARE = 0.02  # of the wall time. A part that is smaller on both sides gets no verdict.
@@ -121,10 +132,13 @@ class _Comparison:
             program=done[1][-1].outcome.program,
         )
 
-    def _run(self, side: Side, folder: runs.Run, *, may_fail: bool = False, **options: Any) -> _Run:
+    def _run(
+        self, side: Side, folder: runs.Run, *, may_fail: bool = False, may_time_out: bool = False, **options: Any
+    ) -> _Run:
+        fatal_stops = ("interrupt",) if may_time_out else ("interrupt", "timeout")
         with side.blamed(), side.start(folder, "compare_script", steps=self.settings.steps, **options) as running:
             outcome = running.wait()
-            if not may_fail or outcome.program["stopped"] in ("timeout", "interrupt"):
+            if not may_fail or outcome.program["stopped"] in fatal_stops:
                 outcome.require_success()
         return _Run(outcome, outcome.run.state(records.SCRIPT_RUN) or records.ScriptRun())
 
@@ -196,8 +210,8 @@ class _Comparison:
         self.remarks.add(on_timing)
         news = {"faster", "slower"} - {timed["verdict"]}
         differing = {field: part["verdict"] for field, part in parts.items() if part and part["verdict"] in news}
-        for field, verdict in differing.items():
-            timed["reason"] += f" {_PARTS[field]} is {verdict}: see `{field}`."
+        for field, outcome in differing.items():
+            timed["reason"] += f" {_PARTS[field]} is {outcome}: see `{field}`."
         if timed["verdict"] == "inconclusive" and not differing:
             self.remarks.add(self.settings.more_samples("--runs"))
         return timed
@@ -236,71 +250,64 @@ class _Comparison:
         return timing.judge(_estimate(rounds, margin), margin, measure, len(rounds), spreads, "Raise --runs.")[0]
 
     def _numerics(self, watched: list[_Run], done: list[list[_Run]]) -> Numerics:
-        from jaxskill.compare import verdict
-
-        def outputs(first: _Run, timed: Sequence[_Run] = ()) -> verdict.Outputs:
-            logs = [first.outcome.run.path, *(one.outcome.run.path for one in timed if one is not first)]
-            return verdict.Outputs(_results(first), verdict.written_files(first.outcome.run), logs)
-
-        def judge(first: verdict.Outputs, second: verdict.Outputs, again: verdict.Outputs | None = None) -> Numerics:
-            return judge_tally(verdict.Tally(first, second, again, self.settings.tolerance, measured))
-
-        def judge_tally(tally: verdict.Tally) -> Numerics:
-            answer, remarks = verdict.judge(tally, read_files, reads_clock=reads_clock)
-            self.remarks.add(remarks)
-            return answer
-
-        def read_files(role: str, files: dict[str, str]) -> dict[str, stored.FileContents]:
-            side = self.sides[role == "after"]
-            with (
-                side.blamed(),
-                side.start_helper(self.run.child(f"{role}-files"), "compare_script", files=files) as running,
-            ):
-                return running.wait().run.state(stored.FILE_CONTENTS) or {}
-
-        before, after = map(outputs, watched, done)
+        before, after = map(_outputs, watched, done)
         reads_clock = any(map(_may_read_a_clock, self.sides, (before.results, after.results)))
-        measured = verdict.Measurements()
-        tally = verdict.Tally(before, after, None, self.settings.tolerance, measured)
-        numerics = judge_tally(tally)
-        may_be_times = reads_clock and tally.may_be_measured and tally.jax_error <= _MAYBE_ROUNDING
-        if may_be_times and not self.settings.tolerance.exact:
-            repeat = self._again(self.sides[0], "repeat")
-            if repeat and (found := verdict.find_measurements(before, outputs(repeat), read_files)):
-                measured = found
-                numerics = judge(before, after)
-        if numerics["verdict"] == "different" and not self.settings.tolerance.is_set:
-            if self.settings.runs == 1 and verdict.largest_difference(numerics) > _MAYBE_ROUNDING:
-                numerics["reason"] += " With one run each, a script that disagrees with itself would look the same."
-            elif again := self._with_other_rounding(self.sides[0], watched[0]):
-                numerics = judge(before, after, outputs(again))
-                may_be_fusion = numerics["verdict"] != "close" and again.outcome.program["backend"] == "cpu"
-                if may_be_fusion and (second := self._with_other_rounding(self.sides[1], watched[1])):
-                    numerics = _if_only_rounding(judge(outputs(again), outputs(second)), numerics)
-        if any(len(_using_jax(one.outcome)) > 1 for one in watched):
-            reason = "Several processes ran JAX, so only what the command printed and wrote to files was compared."
-            numerics["not_covered"].insert(0, Unavailable(what="jitted calls and variables", reason=reason))
+        judge = _Judge(self, reads_clock)
+        numerics = judge(before, after)
+        if judge.suspects_times and (repeat := self._again(watched, 0, "repeat")) and judge.learn_times(before, repeat):
+            numerics = judge(before, after)
+        may_be_rounding = numerics["verdict"] == "different" and not self.settings.tolerance.is_set
+        if may_be_rounding and self.settings.runs == 1 and _largest_difference(numerics) > _MAYBE_ROUNDING:
+            numerics["reason"] += " With one run each, a script that disagrees with itself would look the same."
+            may_be_rounding = False
+        backend = watched[0].outcome.program["backend"] or ""
+        if may_be_rounding and (again := self._again(watched, 0, "again", _OTHER_ROUNDING.get(backend, ()))):
+            numerics = judge(before, after, again)
+            may_be_fusion = numerics["verdict"] != "close" and backend == "cpu"
+            if may_be_fusion and (second := self._again(watched, 1, "again", _OTHER_ROUNDING["cpu"])):
+                numerics = _if_only_rounding(judge(again, second), numerics, "fused multiply-adds")
+            if backend == "cpu" and not _agrees(numerics) and (as_written := self._both_as_written(watched)):
+                numerics = _if_only_rounding(judge(*as_written), numerics, "XLA's fusion and algebraic rewrites")
         numerics["first_difference"] = None
         if numerics["verdict"] == "different" and before.results and after.results:
             numerics["first_difference"] = self._first_difference(before.results, after.results)
+        if any(len(_using_jax(one.outcome)) > 1 for one in watched):
+            reason = "Several processes ran JAX, so only what the command printed and wrote to files was compared."
+            numerics["not_covered"].insert(0, Unavailable(what="jitted calls and variables", reason=reason))
         if self.settings.steps and not any(one.results and one.results.stopped_at for one in (before, after)):
             message = f"No step was called more than {self.settings.steps} times, so both scripts ran to their end."
             self.remarks.warn("steps-not-reached", message)
         return numerics
 
-    def _with_other_rounding(self, side: Side, first: _Run) -> _Run | None:
-        """A script again. What differs from its first run is what rounding, or chance, can change."""
-        flag = _OTHER_ROUNDING.get(first.outcome.program["backend"] or "")
-        if flag:
-            side = dataclasses.replace(
-                side, launch=side.launch.with_policy(xla_flags=(*side.launch.policy.xla_flags, flag))
-            )
-        return self._again(side, "again")
+    def _both_as_written(self, watched: list[_Run]) -> list[verdict.Outputs] | None:
+        """None if that needs much memory, or if XLA's rewrites change a script by more than rounding at its start."""
+        from jaxskill.compare import matching
 
-    def _again(self, side: Side, name: str) -> _Run | None:
-        progress(f"checking whether {side.name} agrees with itself")
-        again = self._run(_quiet(side), self.run.child(f"{side.role}-{name}"), may_fail=True, results=True)
-        return again if again.outcome.succeeded else None
+        old, new = map(_results, watched)
+        if not (old and new) or max(old.largest_value, new.largest_value) > _MAX_UNFUSED_ELEMENTS:
+            return None
+        found = []
+        for index, usual in enumerate((old, new)):
+            again = self._again(watched, index, "as-written", _AS_WRITTEN)
+            if not (again and again.results and matching.start_alike(usual, again.results)):
+                return None
+            found.append(again)
+        return found
+
+    def _again(
+        self, watched: list[_Run], index: int, name: str, xla_flags: tuple[str, ...] = ()
+    ) -> verdict.Outputs | None:
+        """One script's results once more. None if it then fails, or takes far longer."""
+        side = _quiet(self.sides[index])
+        launch = side.launch.with_policy(xla_flags=(*side.launch.policy.xla_flags, *xla_flags))
+        longest_s = _MAX_SLOWDOWN * (watched[index].outcome.program["wall_ms"] or math.inf) / 1e3
+        launch = dataclasses.replace(launch, timeout=min(launch.timeout or math.inf, longest_s))
+        progress(f"running {side.name} again, to see what changes by itself")
+        folder = self.run.child(f"{side.role}-{name}")
+        again = self._run(
+            dataclasses.replace(side, launch=launch), folder, may_fail=True, may_time_out=True, results=True
+        )
+        return _outputs(again) if again.outcome.succeeded else None
 
     def _first_difference(self, before: stored.ScriptResults, after: stored.ScriptResults) -> FirstDifference | None:
         from jaxskill.compare import matching, numerics
@@ -318,7 +325,7 @@ class _Comparison:
         for side, result in zip(self.sides, (old, new), strict=True):
             progress(f"following the values in {side.name}")
             call = [result.entry["name"], [result.made_at] if result.made_at else [], result.number]
-            wanted = {"eager_trail" if result.kind == "operation" else "trail": call}
+            wanted: dict[str, Any] = {"eager_trail" if result.kind == "operation" else "trail": call}
             followed = self._run(side, self.run.child(f"{side.role}-trail"), may_fail=True, stop_at=None, **wanted)
             if not (trail := followed.outcome.run.state(stored.TRAIL)):
                 failure = followed.outcome.run.last(records.HookFailed)
@@ -346,15 +353,69 @@ class _Comparison:
         return findings
 
 
-def _if_only_rounding(unfused: Numerics, usual: Numerics) -> Numerics:
-    """`jit` lets XLA fuse a multiplication with an addition, which rounds once. No real change goes away with that."""
-    if unfused["verdict"] not in ("identical", "close"):
+class _Judge:
+    """Gives the verdict on two runs' outputs, and remembers which of their numbers are times."""
+
+    def __init__(self, comparison: _Comparison, reads_clock: bool) -> None:
+        from jaxskill.compare import verdict
+
+        self._comparison, self._reads_clock = comparison, reads_clock
+        self._measured = verdict.Measurements()
+        self.suspects_times = False  # in the last verdict, what differs may be only those
+
+    def __call__(
+        self, before: verdict.Outputs, after: verdict.Outputs, again: verdict.Outputs | None = None
+    ) -> Numerics:
+        from jaxskill.compare import verdict
+
+        tolerance = self._comparison.settings.tolerance
+        tally = verdict.Tally(before, after, again, tolerance, self._measured)
+        answer, remarks = verdict.judge(tally, self._read_files, reads_clock=self._reads_clock)
+        self._comparison.remarks.add(remarks)
+        is_on_host = tally.may_be_measured and tally.jax_error <= _MAYBE_ROUNDING
+        self.suspects_times = self._reads_clock and is_on_host and not tolerance.exact
+        return answer
+
+    def learn_times(self, first: verdict.Outputs, repeat: verdict.Outputs) -> bool:
+        """False if two runs of the script cannot tell its times from its results."""
+        from jaxskill.compare import verdict
+
+        found = verdict.find_measurements(first, repeat, self._read_files)
+        self._measured = found or self._measured
+        return found is not None
+
+    def _read_files(self, role: str, files: dict[str, str]) -> dict[str, stored.FileContents]:
+        side, folder = self._comparison.sides[role == "after"], self._comparison.run.child(f"{role}-files")
+        with side.blamed(), side.start_helper(folder, "compare_script", files=files) as running:
+            return running.wait().run.state(stored.FILE_CONTENTS) or {}
+
+
+def _outputs(first: _Run, timed: Sequence[_Run] = ()) -> verdict.Outputs:
+    from jaxskill.compare import verdict
+
+    logs = [first.outcome.run.path, *(one.outcome.run.path for one in timed if one is not first)]
+    return verdict.Outputs(_results(first), verdict.written_files(first.outcome.run), logs)
+
+
+def _agrees(numerics: Numerics) -> bool:
+    return numerics["verdict"] in ("identical", "close")
+
+
+def _largest_difference(numerics: Numerics) -> float:
+    """The largest relative error among the arrays that differ. It is 0 when only printed numbers do."""
+    different = [leaf for leaf in numerics.get("leaves", []) if leaf["verdict"] == "different"]
+    return max((leaf.get("relative_l2_error") or math.inf for leaf in different), default=0.0)
+
+
+def _if_only_rounding(plain: Numerics, usual: Numerics, left_out: str) -> Numerics:
+    """`jit` lets XLA round in other ways. No mistake in an edit goes away when both scripts are run without those."""
+    if not _agrees(plain):
         return usual
     reason = (
-        f"The scripts differ only by rounding, which this program magnifies. They were run again without fused "
-        f"multiply-adds. {unfused['reason']}"
+        f"The scripts differ only by rounding, which this program magnifies. They were run again without {left_out}. "
+        f"{plain['reason']}"
     )
-    return {**unfused, "verdict": "close", "reason": reason}
+    return {**plain, "verdict": "close", "reason": reason}
 
 
 def _may_read_a_clock(side: Side, results: stored.ScriptResults | None) -> bool:

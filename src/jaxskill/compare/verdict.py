@@ -386,12 +386,6 @@ def judge(tally: Tally, read_files: ReadFiles, *, reads_clock: bool) -> tuple[Nu
     return answer, remarks
 
 
-def largest_difference(answer: Numerics) -> float:
-    """The largest relative error among the arrays that differ. It is 0 when only printed numbers do."""
-    different = [leaf for leaf in answer.get("leaves", []) if leaf["verdict"] == "different"]
-    return max((leaf.get("relative_l2_error") or math.inf for leaf in different), default=0.0)
-
-
 def _add_printed(tally: Tally, text: Printed) -> None:
     tally.is_exact &= text["verdict"] != "close"
     tally.may_be_measured |= any(line["verdict"] in ("different", "varies") for line in text["lines"])

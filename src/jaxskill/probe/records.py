@@ -254,6 +254,7 @@ class Recompiled:
     changes: list[Recompilation] = field(default_factory=list)
     made_at: Stack = field(default_factory=list)
     closure: list[ClosedOver] | None = None  # of it, or of a static function, where that is made anew each time
+    is_backward: bool = False  # it is the backward pass of a function, and `stack` is that of the call of `grad`
 
 
 class Input(NamedTuple):

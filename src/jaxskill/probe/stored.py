@@ -86,6 +86,7 @@ class ScriptResults:
     stopped_at: tuple[str, Frame | None] | None = None  # the step, if --steps ended the run
     time_labels: list[str] = field(default_factory=list)  # text after which the script prints a reading of a clock
     source_files: list[str] = field(default_factory=list)  # of the user's modules
+    largest_value: int = 0  # in elements, of any operation before XLA fuses it
 
     @property
     def total_work(self) -> float:

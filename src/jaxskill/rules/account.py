@@ -254,7 +254,8 @@ class Account:
         if matters:
             self.pricer.read_windows(work)
         calls = [sample for sample in samples if sample.state == "call"]
-        share, is_eager = self.pricer.dispatch_share(work, sum(call.seconds for call in calls)), work.kind == "op"
+        in_calls_s, busy_s = sum(call.seconds for call in calls), sum(call.busy_s for call in calls)
+        share, is_eager = self.pricer.dispatch_share(work, in_calls_s, busy_s), work.kind == "op"
         name = EAGER if is_eager else work.name
         dispatching = [
             Spent("dispatch", name, one.stack, share * one.seconds, share * one.steady_s, 0.0, None, work)
@@ -262,6 +263,7 @@ class Account:
         ]
         for part, call in zip(dispatching, calls, strict=True):
             part.is_eager, part.callee = is_eager, call.callee if is_eager else None
+            part.busy_s = share * call.busy_s if is_eager else 0.0
         self.parts += dispatching
         dispatch_s, steady_dispatch_s = total(dispatching)
         device_s = blocked_s - dispatch_s

@@ -79,7 +79,8 @@ def recompile(evidence: Evidence) -> Verdicts:
     functions: dict[object, list[Recompiled]] = defaultdict(list)
     for row in evidence.builds.repeated:
         if row.kind != "op" or _main_cause(row)[0] == "identity":
-            functions[row.name, row.source or top(row.stack)].append(row)
+            forward = _forward_pass(evidence, row)
+            functions[forward.name, forward.source or top(forward.stack)].append(row)
         elif row.stack:
             eager[jitting.outer_loop(evidence, row.stack)].append(row)
     for rows in functions.values():
@@ -93,6 +94,14 @@ def recompile(evidence: Evidence) -> Verdicts:
         is_spread = sum(row.count >= SPREAD_COMPILES for row in own) >= SPREAD_OPS
         if lost >= MIN_EAGER_LOST_S and (is_spread or any(row.count >= MIN_EAGER_COMPILES for row in own)):
             yield _eager(evidence, loop, rows, lost)
+
+
+def _forward_pass(evidence: Evidence, row: Recompiled) -> Recompiled:
+    """The backward pass of an un-jitted loop compiles at the call of `grad`, and has no body of the user's."""
+    if not (row.is_backward and row.kind == "loop"):
+        return row
+    namesakes = (one for one in evidence.builds.repeated if one.name == row.name and not one.is_backward)
+    return next((one for one in namesakes if any(top(row.stack) in change.stack for change in one.changes)), row)
 
 
 def _turn_length(evidence: Evidence, loop: object) -> float:
@@ -144,7 +153,7 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
     """`rows` are the histories of one function under each transformation. The forward ones name its arguments."""
     causes = [(row, *_main_cause(row)) for row in rows]
     named = [one for one in causes if one[2] and not one[2][0].path.startswith("#")]
-    row, cause, changes, _ = max(named or causes, key=lambda one: one[3])
+    row, cause, changes, _ = max(named or causes, key=lambda one: (not one[0].is_backward, one[3]))
     if cause == "needed":
         return None
     lost = sum(seconds for *_, seconds in causes)

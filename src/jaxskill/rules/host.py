@@ -53,7 +53,9 @@ def list_to_array(evidence: Evidence) -> Verdicts:
             "and use NumPy."
         )
     elif worst.element_type == "Tracer":  # which NumPy cannot convert
-        fix = "Make those values in one call, with `jax.vmap` or `jax.lax.scan`."
+        fix = "Make those values as one array: with operations on whole arrays, `jax.vmap` or `jax.lax.scan`."
+    if alike := [line for line in lines[1:] if lists[line].element_type == worst.element_type]:
+        fix += f" Do the same at {', '.join(map(where, alike))}."
     stack = next(part.stack for part in parts if part.stack[0] == worst.at)
     yield Found(
         "warning",
@@ -350,12 +352,15 @@ def _syncs(evidence: Evidence, loop: Loop | Frame | None, sites: list[ReadSite])
         return None
     how, use = _usual_way(worst), _use(evidence, worst, loop)
     fix = _SYNC_FIXES[use]
-    beside = (site for site in sites if site is not worst and 2 * site.syncs > count)
-    needed = next((site for site in beside if _use(evidence, site, loop) in _NEEDED_USES), None)
+    others = (site for site in sites if top(site.stack) != at and 2 * site.syncs > count)
+    beside = {top(site.stack): _use(evidence, site, loop) for site in others}
+    needed = [line for line, its_use in beside.items() if its_use in _NEEDED_USES]
     if needed and use not in _NEEDED_USES:
-        fix = f"The read at {where(top(needed.stack))} is needed in each step, so removing this one gains little."
-    elif use not in _NEEDED_USES and (wait := _wait_in_each_turn(evidence, worst)):
-        fix += f" Remove the `block_until_ready` at {where(wait)} too, which waits in every step."
+        fix = f"The read at {where(needed[0])} is needed in each step, so removing this one gains little."
+    elif use not in _NEEDED_USES:
+        fix += _fixes_for_other_reads(beside, use)
+        if wait := _wait_in_each_turn(evidence, worst):
+            fix += f" Remove the `block_until_ready` at {where(wait)} too, which waits in every step."
     return Found(
         "note" if needed or use in _NEEDED_USES else "warning",
         at,
@@ -384,6 +389,7 @@ _Use = Literal[
     "branch",
     "index",
     "indices",
+    "batch",
     "round-trip",
     "bulk",
     "logging",
@@ -403,6 +409,8 @@ _SYNC_FIXES: dict[_Use, str] = {
     "index": "Count in a Python integer on the host, or index a device array inside the jitted function.",
     "indices": "The indices come one by one from a device array. Fetch that once, with `.tolist()`, and loop over the "
     "list.",
+    "batch": "A batch is picked or handed on as a JAX array, and goes through NumPy. Convert that array, or the one "
+    "that it is cut from, with `np.asarray`, once, before the generator's loop.",
     "round-trip": "The value only goes back into the next call. Keep it on the device: make the arrays on that line "
     "JAX arrays, once, and compute or index inside the jitted function.",
     "bulk": "Keeping such large results on the device would fill its memory. To overlap the copy with the next step, "
@@ -411,6 +419,17 @@ _SYNC_FIXES: dict[_Use, str] = {
     "whatever uses their values there too. If you need no print from every step, you can instead read the value only "
     "when you log (`if step % 100 == 0`). The gain is largest on an accelerator.",
 }
+
+
+def _fixes_for_other_reads(uses: dict[Frame | None, _Use], fixed: _Use) -> str:
+    """One read that is left in each step holds the host up as all of them did."""
+    sentences = []
+    for use in dict.fromkeys(uses.values()):
+        lines = ", ".join(where(line) for line, its_use in uses.items() if its_use == use)
+        sentences.append(
+            f" Do the same at {lines}." if use == fixed else f" Each step also reads at {lines}. {_SYNC_FIXES[use]}"
+        )
+    return "".join(sentences)
 
 
 def _wait_in_each_turn(evidence: Evidence, read: ReadSite) -> Frame | None:
@@ -439,6 +458,8 @@ def _use(evidence: Evidence, read: ReadSite, loop: Loop | Frame | None) -> _Use:
         return "solver" if read.by_user else "library"
     if not read.by_user and _is_called_by_a_library(evidence, read):
         return "solver"
+    if how == "conversion to NumPy" and _yields_an_item(around_read):
+        return "batch"
     use = _follow(evidence, read)
     branch = next((node for node in reversed(around_read) if isinstance(node, ast.If)), None)
     if how == "a truth test" and branch and _tests_only_the_turn(around_read, branch):
@@ -451,6 +472,12 @@ def _use(evidence: Evidence, read: ReadSite, loop: Loop | Frame | None) -> _Use:
             return "branch" if branch and not _leaves_a_loop(around_read, branch) else "test"
         return "indices" if read.reads >= MANY_INDICES * read.syncs else "index"
     return use or ("bulk" if read.bytes * read.reads >= BULK_BYTES else "logging")
+
+
+def _yields_an_item(around: list[Any]) -> bool:
+    """As in `yield images[indices]`."""
+    yielded = (part for node in around if isinstance(node, ast.Yield) for part in ast.walk(node))
+    return any(isinstance(part, ast.Subscript) for part in yielded)
 
 
 def _leaves_a_loop(around: list[Any], branch: ast.If) -> bool:

@@ -18,7 +18,7 @@ from jaxskill.answer import where
 from jaxskill.probe.diagnosis_records import TRIALS, JitObstacle, JitObstacleKind, Region
 from jaxskill.probe.frames import Frame, Stack
 from jaxskill.probe.records import CallSite, ReadSite
-from jaxskill.rules.account import CONVERTERS, PLOTTING, Spent, by_line, package, total
+from jaxskill.rules.account import CONVERTERS, PLOTTING, Spent, by_line, package, total, while_idle
 from jaxskill.rules.evidence import MAX_CODE_LETTERS, Evidence, Found, Loop, Verdicts, iterating_builtin, listed, rule
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ MAX_OPS_PER_STEP = 2000  # with more, the jitted call is not the loop's step
 LIBRARY_LOOP_CALLS = 200
 HOLDING_SHARE = 0.9  # of the operations, that the loop which is blamed must hold
 PLUMBING_S, PLUMBING_SHARE, PLUMBING_STEP_SHARE = 0.2, 0.1, 0.4
+HIDDEN_IDLE_SHARE = 0.2  # a device that is idle for less of the dispatching is not waiting for it
 FUSED_SHARE = 0.5  # of the device time of element-wise operations, that fusing them is taken to save
 _HEAVY_OP = re.compile(
     r"matmul|dot|einsum|conv_|convolve|solve|sort|fft|cholesky|svd|eig|inv|qr|lu\b|scatter|update_sl|normal"
@@ -57,8 +58,8 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
     four operations a step, as in an un-jitted optimiser update. Splitting a key, slicing a batch or adding to a total
     counts only once it takes 200 ms and a fifth of the run, or a tenth of the run and 40% of the steady step. The cost
     is the sampled time that JAX spent on the host for those lines, plus half of the device time of their element-wise
-    operations. Where two loops in turn call one function, its operations are shared between them by a sample, to within
-    about a quarter.
+    operations. Beside a step that keeps the device busy, only the time in which it is idle counts. Where two loops in
+    turn call one function, its operations are shared between them by a sample, to within about a quarter.
 
     The fix names up to three places to put under `jit`, with their arguments and results. `evidence.fix_was_traced`
     says that just those functions were traced when the program had ended, and that they froze nothing which was seen to
@@ -110,6 +111,13 @@ def _eager_cost(
     return host_s + retracing_s + FUSED_SHARE * device_s, steady_host_s + retracing_s + FUSED_SHARE * steady_device_s
 
 
+def _is_hidden_behind_the_device(parts: list[Spent]) -> bool:
+    """Whether the device nearly always had earlier work while the host dispatched, and little of it was these parts."""
+    host_s = total(_on_host(parts))[0]
+    own_device_s = total(part for part in parts if part.activity == "device")[0]
+    return own_device_s < host_s and while_idle(_on_host(parts))[0] < HIDDEN_IDLE_SHARE * host_s
+
+
 def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -> Found | None:
     ops = [site for site in sites if site.kind == "op"]
     count = _count(ops)
@@ -118,6 +126,8 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
     loop, lines = _responsible_loop(evidence, ops)
     step, parts = _step_beside(evidence, sites, loop, count), _eager_parts(evidence, outer)
     seconds, steady_s = _eager_cost(evidence, loop, parts, ops)
+    if step and evidence.account.is_recorded and _is_hidden_behind_the_device(parts):
+        seconds, steady_s = while_idle(_on_host(parts))
     arithmetic = _count([site for site in ops if not site.plumbing]) if step else count
     is_plumbing = step is not None and arithmetic < MIN_OPS_PER_STEP * step.count
     if is_plumbing:
@@ -138,7 +148,8 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
         calls = sum(
             site.count - site.backward for site in sites if site.kind != "op" and site.stack[0] == step.stack[0]
         )
-        message += f": {count / max(1, calls):.0f} for each call of the jitted `{step.name}`"
+        if count >= calls:
+            message += f": {count / max(1, calls):.0f} for each call of the jitted `{step.name}`"
     assembly, plotter = _assembling_line(parts), _plotting_library(evidence.account.parts, at)
     saving, is_tried = 1.0, False
     if plotter:

@@ -222,14 +222,18 @@ class Pricer:
         windows = (window for window in self.record.windows if window.work == work.number)
         self._profiles[work.number] = [self._read(window, work) for window in windows]
 
-    def dispatch_share(self, work: Work, in_calls_s: float) -> float:
-        """How much of the time inside a function's calls went to dispatching them."""
+    def dispatch_share(self, work: Work, in_calls_s: float, busy_s: float) -> float:
+        """How much of the time inside a function's calls went to dispatching them.
+
+        In `busy_s` of it the device had earlier work. A window misses an op that outlasts it, and takes that for idle.
+        """
         limit_s = CALL_S + LEAF_S * work.leaves + HOST_BYTE_S * work.host_bytes
         calls = [call for profile in self._profiles.get(work.number, ()) for call in profile.calls]
         most = min(1.0, limit_s * max(work.calls, 1) / in_calls_s) if in_calls_s else 0.0
         if len(calls) < 2:
             return most
-        return sum(idle_s for _, idle_s in calls) / (sum(length_s for length_s, _ in calls) or 1.0)
+        idle_share = sum(idle_s for _, idle_s in calls) / (sum(length_s for length_s, _ in calls) or 1.0)
+        return min(idle_share, most + 1 - busy_s / in_calls_s) if in_calls_s else idle_share
 
     def spread(self, work: Work, seconds: float, steady_s: float, blocked_s: float) -> bool:
         """Charge the device time that was put down to one call site. False when it had to be estimated."""

@@ -118,6 +118,7 @@ class BuildWatcher:
             first = Recompiled(
                 function.name, function.kind, function.source, program.stack, by_library, program.seconds
             )
+            first.is_backward = not is_op and any(name.startswith("backward_pass") for name in _transformations())
             self._histories[key] = function, first, [], self._bus.totals.dispatches
         _, history, earlier, dispatches_before = self._histories[key]
         history.count += not is_earlier  # an earlier one is only what the next is compared with

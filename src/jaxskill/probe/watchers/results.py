@@ -75,6 +75,7 @@ class _Content:
     """What one call of a program does."""
 
     elements: float = 0
+    largest_value: int = 0
     draws: Counter[str] = field(default_factory=Counter)
     numbers: float = 0
     derivations: Counter[str] = field(default_factory=Counter)
@@ -325,6 +326,7 @@ class ResultWatcher:
         elements, randomness = Counter[Site](), self._record.randomness
         for (site, _), (content, calls) in self._calls.items():
             elements[site] += round(calls * content.elements)
+            self._record.largest_value = max(self._record.largest_value, content.largest_value)
             randomness.numbers += calls * content.numbers
             randomness.derived_keys += calls * content.derived_keys
             for total, part in ((randomness.draws, content.draws), (randomness.derivations, content.derivations)):
@@ -351,6 +353,7 @@ def _add_content(content: _Content, jaxpr: Any, times: int) -> None:
             continue
         sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in (*equation.outvars, *equation.invars)]
         elements = max(sizes, default=0)
+        content.largest_value = max(content.largest_value, elements)
         if name == "dot_general":
             elements = sizes[0] * math.prod(
                 equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0]

@@ -36,6 +36,7 @@ DEFAULT_S = 5.0
 PAUSE_S = 1.0  # how long a program that is being stopped gets to reach its next dispatch
 MIN_OPS, MIN_OPS_SHARE, MIN_COMPILES = 100, 0.03, 4  # beneath a statement that is worth a trial
 MIN_CALLS = 4  # of a function that holds a loop
+MANY_CALLERS = 3  # lines that call a function, from which it counts as called repeatedly
 MANY_SHAPES = 6  # from this many sampled compilations of one operation, its shapes are taken to keep changing
 MAX_FRAMES = 100
 MAX_EXPRESSIONS = 6  # that are tried in one statement
@@ -124,6 +125,9 @@ class _Search:
         self.record, self._deadline = Trials(), deadline
         self._scopes = {statement.node: kept for statement, kept in watcher.scopes.copy().items() if len(kept) > 1}
         loads = list(watcher.loads.values())
+        for statement in _with_many_callers(loads):
+            for scope in self._scopes.get(statement.node, ()):
+                scope.is_called_repeatedly = True
         self._dispatching = {statement.node for load in loads for statement in load.statements}
         self._loads = [load for load in loads if load.site.function.kind != "jit"]  # those in no region so far
         self._least_ops = max(MIN_OPS, MIN_OPS_SHARE * sum(load.count for load in self._loads))
@@ -225,6 +229,11 @@ class _Search:
         if self._dispatches(node):
             return not isinstance(node, ast.Expr) or "flax.nnx" in sys.modules  # whose modules are updated in place
         return isinstance(node, ASSIGNMENTS)
+
+
+def _with_many_callers(loads: list[Load]) -> list[Statement]:
+    callers = {(one, load.statements[:depth]) for load in loads for depth, one in enumerate(load.statements)}
+    return [statement for statement, count in Counter(one for one, _ in callers).items() if count >= MANY_CALLERS]
 
 
 def _is_in(region: Region, load: Load) -> bool:

@@ -365,10 +365,10 @@ def _describe_executable(event: events.Compiled, program: Program) -> Executable
 
 
 def _element_type(values: Any) -> str:
-    """Going by the last element, since a list of results often starts with a plain number."""
-    while type(values) in (list, tuple) and values:
-        values = values[-1]
+    """Going by the last few elements, since plain numbers often stand before or between a list's results."""
     jax = sys.modules["jax"]
+    while type(values) in (list, tuple) and values:
+        values = next((one for one in values[-LONG_LIST:] if isinstance(one, jax.Array)), values[-1])
     if isinstance(values, jax.Array):
         return "Tracer" if isinstance(values, jax.core.Tracer) else "Array"
     return type(values).__name__
