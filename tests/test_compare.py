@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import random
 import re
 import shlex
@@ -22,7 +23,7 @@ from jaxskill.compare import functions as compare_functions
 from jaxskill.compare import matching, numerics, printed, timing
 from jaxskill.compare.answers import Settings, Tolerance
 from jaxskill.compare.scripts import pair_findings
-from jaxskill.probe.stored import ORDINARY_REGIMES, Result, generate, open_value, store
+from jaxskill.probe.stored import ORDINARY_REGIMES, Result, generate, load, open_value, store
 
 QUICK = ("--budget=0", "--margin=1000")
 
@@ -825,6 +826,13 @@ def test_results_that_moved_slightly_are_held_against_the_nearest(cli):
     answer = cli("compare", "old.py", "new.py", "--runs", 1, "--no-diagnose")["numerics"]
     errors = [leaf["relative_l2_error"] for leaf in answer["leaves"] if leaf["verdict"] == "different"]
     assert errors == pytest.approx([0.002, 0.002], rel=0.05)
+
+
+def test_stored_arrays_need_no_file_descriptor_each(tmp_path):
+    entries = store(((str(number), np.float32(number)) for number in range(100)), str(tmp_path / "arrays.bin"))
+    open_before = len(os.listdir("/dev/fd"))
+    arrays = list(map(load, entries))
+    assert arrays == list(range(100)) and len(os.listdir("/dev/fd")) <= open_before + 1
 
 
 def test_an_item_of_a_long_history_is_compared_with_only_a_few():

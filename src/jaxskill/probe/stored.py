@@ -12,10 +12,13 @@ import dataclasses
 import enum
 import functools
 import itertools
+import mmap
+import os
 import re
 import struct
 import sys
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -108,6 +111,8 @@ class FileContents:
 FILE_CONTENTS = records.State("files", dict[str, FileContents])
 TRAIL = records.State("trail", list[dict[str, Any]])
 
+_MAPPINGS: weakref.WeakValueDictionary[tuple[int, int, int], mmap.mmap] = weakref.WeakValueDictionary()
+
 
 def is_array(value: Any) -> bool:
     import numpy as np
@@ -149,7 +154,15 @@ def load(entry: Entry) -> Any:
     dtype, shape = np.dtype(getattr(ml_dtypes, entry["dtype"], entry["dtype"])), tuple(entry["shape"])
     if 0 in shape:
         return np.empty(shape, dtype)
-    return np.asarray(np.memmap(entry["file"], dtype, "r", entry["offset"], shape or (1,))).reshape(shape)
+    return np.ndarray(shape, dtype, _mapped(entry["file"]), entry["offset"])
+
+
+def _mapped(path: str) -> mmap.mmap:
+    """A file's arrays share one mapping, since each mapping takes one of the process's few file descriptors."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        version = status.st_dev, status.st_ino, status.st_size
+        return _MAPPINGS.setdefault(version, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 # The named kinds of input on which two functions are compared

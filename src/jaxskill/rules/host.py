@@ -575,6 +575,8 @@ class _Flow:
             self._uses.add("selection")
         elif is_loop and any(isinstance(node, (ast.Break, ast.Return, ast.Raise)) for node in inside):
             self._uses.add("test")
+        elif any(isinstance(node, ast.Return) for node in inside):  # what is returned depends on the value
+            self.is_returned = self.is_processed = True
 
     def _compute(self, statement: Any) -> None:
         value, is_start = statement.value, self._holds_start(statement)
