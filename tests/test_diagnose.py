@@ -209,6 +209,21 @@ def test_the_checks_after_a_program_are_no_part_of_its_time(cli):
     assert sum(row["time_ms"] for row in reply["time"]) <= summary["wall_ms"] + 1
 
 
+@pytest.mark.slow
+def test_operations_that_queue_behind_a_step_are_not_blamed_for_it(cli):
+    reply = account(cli, "queued_behind_the_step.py")
+    assert [row for row in reply["findings"] if row["kind"] == "eager-dispatch" and row["severity"] != "note"] == []
+    stepping_ms = spent_ms(reply, cli.line("program.py", "step = "), "device")
+    assert spent_ms(reply, cli.line("program.py", "# waits in the queue"), "dispatch") < stepping_ms / 2
+
+
+@pytest.mark.slow
+def test_an_untried_fix_names_a_shape_that_depends_on_values(cli):
+    findings = account(cli, "sized_by_values.py", "--check-seconds", 0)["findings"]
+    (fix,) = (row["fix"] for row in findings if row["kind"] == "eager-dispatch")
+    assert f"The shape of the result at program.py:{cli.line('program.py', 'setdiff1d')} depends on values" in fix
+
+
 @pytest.mark.probe
 @pytest.mark.slow
 def test_counting_a_loops_turns_gives_up_in_time(cli):

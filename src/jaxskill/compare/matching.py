@@ -33,6 +33,7 @@ _NEAREST = 4  # an array that is over twice as far as this many others is no cou
 _ROUND_DIGITS = 4  # a number with no more, such as an accuracy, hides most differences in what it was computed from
 _UNRELATED_ERROR = 0.5  # relative to their size
 _REPEAT_ERROR = 1e-6  # up to which two runs computed the same, on a device whose sums have no fixed order
+_SLIGHT_WORK = 1e-5  # of all that a script does, as in the mean of a few timings
 _FIRST_STEP_ERROR = 1e-3  # that rounding can make in one step
 _MAX_MAGNIFICATION = 1000  # of a rounding error, by the sums and norms that are taken of it
 _MAX_SUBSEQUENCE = 100_000
@@ -416,10 +417,20 @@ def identity(value: Value) -> object:
     return value.record.kind, value.record.role, value.record.bit, value.array.shape
 
 
+def slight_bits(results: ScriptResults) -> int:
+    """The bits of un-jitted operations that are next to none of the work, and are not the state of a loop."""
+    sites = (site for site in results.work if site.elements < _SLIGHT_WORK * results.total_work)
+    bits = functools.reduce(int.__or__, (site.bits for site in sites), 0)
+    others = (one for one in results.values if one.kind == "call" or one.bit & one.ancestors)
+    return bits & ~functools.reduce(int.__or__, (one.bit for one in others), 0)
+
+
 def computes_the_same(first: ScriptResults, second: ScriptResults) -> bool:
-    """Whether JAX gave the same results in two runs of one script."""
+    """Whether JAX gave the same results in two runs of one script, but for statistics that may be those of times."""
+    slight = slight_bits(first)
     old, new = (
-        {identity(one): one.record.entry for one in values_of(run) if one.record.bit} for run in (first, second)
+        {identity(one): one.record.entry for one in values_of(run) if one.record.bit & ~slight}
+        for run in (first, second)
     )
     errors = (numerics.relative_error(entry, new.get(key)) for key, entry in old.items())
     return all(error is not None and error <= _REPEAT_ERROR for error in errors)

@@ -253,15 +253,17 @@ def find_measurements(first: Outputs, repeat: Outputs, read_files: ReadFiles) ->
     if not (first.results and repeat.results and matching.computes_the_same(first.results, repeat.results)):
         return None
 
-    def made_on_host(run: Outputs, results: ScriptResults, files: dict[str, FileContents]) -> dict[str, Any]:
-        arrays = {value.name: value.array for value in matching.values_of(results) if not value.record.bit}
+    slight = matching.slight_bits(first.results)
+
+    def candidates(run: Outputs, results: ScriptResults, files: dict[str, FileContents]) -> dict[str, Any]:
+        arrays = {value.name: value.array for value in matching.values_of(results) if not value.record.bit & ~slight}
         entries = _plotted(run)
         for path, contents in files.items():
             entries |= {show_path(path) + part: entry for part, entry in numerics.by_name(contents.entries).items()}
         return arrays | {name: load(entry) for name, entry in entries.items() if "shape" in entry}
 
-    old = made_on_host(first, first.results, first.contents)
-    new = made_on_host(repeat, repeat.results, _in_another_run(first, repeat, list(first.contents), read_files))
+    old = candidates(first, first.results, first.contents)
+    new = candidates(repeat, repeat.results, _in_another_run(first, repeat, list(first.contents), read_files))
     masks = {
         name: ~np.isclose(array, new[name], rtol=MEASURED_CHANGE, atol=0, equal_nan=True)
         for name, array in old.items()
@@ -423,10 +425,11 @@ def _title(value: Value) -> str:
 def _add_conflicts(tally: Tally, found: Matching) -> None:
     results = tally.again.results if tally.again else None
     again = {matching.identity(value): value.array for value in matching.values_of(results)} if results else {}
+    slight = matching.slight_bits(tally.before.results) if tally.before.results else 0
     for first, second, whole in found.conflicts:
         if not (leaf := tally.without_noise(whole, first.array, second.array)):
             continue
-        if first.record.bit:
+        if first.record.bit & ~slight:
             tally.jax_error = max(tally.jax_error, leaf.get("relative_l2_error") or math.inf)
         else:
             tally.may_be_measured = True

@@ -178,6 +178,12 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
             f"`{evidence.sources.usual_jit(at)}`, defined only once, at the top level. Hand on the call's other "
             f"arguments, and keep static those that are. {_how_to_pass(row.closure)}"
         )
+    draw = next((draw for draw in evidence.baked.draws if draw.function == row.name), None)
+    if draw and cause not in _MADE_ANEW:
+        fix += (
+            f" That changes the results, since `{draw.text}` at {where(top(draw.stack))} draws only when "
+            f"`{row.name}` is traced. So first draw outside it, and pass the numbers in."
+        )
     building = (part for part in evidence.account.parts if part.build and part.build.name == row.name)
     return Found(
         "warning" if (often or costly) and not bucketed else "note",

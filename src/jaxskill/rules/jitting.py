@@ -385,6 +385,7 @@ INNER_LOOP_SHARE = 0.2  # of the operations beneath a line
 MAX_OBSTACLES = 2
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
+_SIZED_BY_VALUES = re.compile(r"\.(unique|(flat)?nonzero|argwhere|(setdiff|setxor|intersect|union)1d)\((?!.*size=)")
 _OBSTACLES: dict[JitObstacleKind, str] = {
     "value": "needs a value on the host: use `jnp.where` for an `if`, and `jnp` for `np` or Python's `max`",
     "mask": "indexes with a boolean mask: use `jnp.where`",
@@ -503,10 +504,15 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
 
 def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
     """A trial stops at its first obstacle. These are all that the run and the source show beneath a line."""
-    called = (frame for site in _beneath(at, ops) for frame in _called_by(at, site.stack))
-    cautions = evidence.keep_out_of_jit([at, *called])
+    called = [at, *(frame for site in _beneath(at, ops) for frame in _called_by(at, site.stack))]
+    cautions = evidence.keep_out_of_jit(called)
     if reads := {site.stack[0] for site in _beneath(at, evidence.reads.sites)}:
         cautions += f" Values are read on the host at {_places(reads)}: keep them as arrays, and read them outside."
+    if sized := {frame for frame in called if _SIZED_BY_VALUES.search(evidence.sources.statement(frame))}:
+        cautions += (
+            f" The shape of the result at {_places(sized)} depends on values, which `jit` refuses: pass `size=`, or "
+            "compute it and its inputs with NumPy if they never change."
+        )
     return cautions
 
 
@@ -541,7 +547,9 @@ def _advice(region: Region) -> str:
         place = f"just above the loop at line {region.loop_line}" if region.loop_line else "only once, at the top level"
         sentences.append(f"Put {_what_to_put(region)} in one function under `{region.jit}`, defined {place}.")
         if region.helpers:
-            sentences.append(f"Move the definition of {named(region.helpers)} inside it.")
+            sentences.append(
+                f"Move the definition of {named(region.helpers)} inside it, or copy it if other lines use it."
+            )
         if region.traced or region.static:
             sentences.append(f"Pass it {named(region.traced + region.static)}.")
     if region.jit == "eqx.filter_jit":
