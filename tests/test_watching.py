@@ -78,7 +78,7 @@ def test_a_program_behaves_as_under_plain_python(cli, plainly, command, name):
         assert (cases(output), status) == (cases(plain.stdout), plain.returncode)
 
 
-def test_reading_a_threads_frames_keeps_none_of_its_variables_alive():
+def test_reading_a_threads_frames_keeps_none_of_its_variables_alive(cli):
     """An audit hook is Python code, during which the thread that is being read could run on and return."""
     script = """if True:
         import sys, threading
@@ -93,7 +93,7 @@ def test_reading_a_threads_frames_keeps_none_of_its_variables_alive():
         assert interpreter.stack_of(threading.get_ident()) and interpreter.running_code()
         assert extra_references == {0}, extra_references
         """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=cli.root / "src")
 
 
 @pytest.mark.probe

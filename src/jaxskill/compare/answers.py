@@ -133,7 +133,7 @@ class Oracle(TypedDict):
 class PrintedLine(TypedDict):
     before: str | None
     after: str | None
-    verdict: Literal["close", "different", "negligible", "timing", "varies", "unmatched"]
+    verdict: Literal["close", "different", "timing", "varies", "unmatched"]
 
 
 class Printed(TypedDict):
@@ -141,6 +141,7 @@ class Printed(TypedDict):
     numbers_compared: int
     results_compared: int  # those of them that agree, and are neither counts nor NaN
     lost: list[str]  # results that only the first script prints
+    negligible: list[str]  # lines of the first side whose differing numbers are zero to within rounding
     lines: list[PrintedLine]  # those that are not identical
 
 

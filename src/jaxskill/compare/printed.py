@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from jaxskill.answer import Remarks
 from jaxskill.compare.answers import Agreement, Printed, PrintedLine, Tolerance
@@ -30,7 +30,7 @@ _EFFORT_AFTER = re.compile(rf"\s*(\w+ )?({_EFFORT})\b", re.I)
 _EFFORT_BEFORE = re.compile(rf"(\b|_)({_EFFORT})\W*$|converged (in|after|at)( \w+)? *$", re.I)
 _STAMP = re.compile(r"\b(?:\d{4}-\d\d-\d\d[ T])?\d\d?:\d\d:\d\d(?:[.,]\d+)?|\x1b\[[\d;]*[A-Za-z]| at 0x\w+")
 _KEY = re.compile(r"\b(\w+)['\"]?\s*[:=]")
-_ORDER = ["different", "varies", "unmatched", "negligible", "close", "timing"]
+_ORDER = ["different", "varies", "unmatched", "close", "timing"]
 _LOG_PREFIX = re.compile(
     r"^.{0,80}?\b(DEBUG|INFO|WARNING|ERROR)\b\]?(\s*\[[^]]*\])*|^[IWEF]\d{4} [\d:.]+ +\d+ |\S+\.py:\d+\S*"
 )
@@ -298,6 +298,7 @@ def judge_printed(
     printed_after = {number for line in after[0] for number in line.numbers}
     times_printed = Counter(line.words for line in before[0])
     lost: list[str] = []
+    with_residues: list[str] = []
 
     def number(old: _Line, new: _Line, at: int) -> _NumberVerdict | None:
         own = [{line.numbers[at] for line in [side, *repeats.get(id(side), [])]} for side in (old, new)]
@@ -328,7 +329,9 @@ def judge_printed(
                     token for token, verdict in zip(old.numbers, found, strict=True) if verdict in (None, "close")
                 )
                 results += sum(map(_is_a_measurement, agreeing))
-            verdict = min(filter(None, found), key=_ORDER.index, default=None)
+            with_residues += [old.text[:200]] if "negligible" in found else []
+            shown: list[Any] = ["close" if one == "negligible" else one for one in found if one]
+            verdict = min(shown, key=_ORDER.index, default=None)
             if old.words != new.words and verdict != "different":  # the words may be the result
                 alone |= set() if old.numbers else {"before", "after"}
                 rows.append(PrintedLine(before=old.text[:200], after=new.text[:200], verdict="unmatched"))
@@ -348,9 +351,16 @@ def judge_printed(
             rows.append(PrintedLine(before=text if old else None, after=text if new else None, verdict="unmatched"))
     rows.sort(key=lambda row: _ORDER.index(row["verdict"]))
     kinds = {row["verdict"] for row in rows}
-    overall: Agreement = "close" if kinds & {"close", "unmatched", "negligible"} else "identical"
+    overall: Agreement = "close" if kinds & {"close", "unmatched"} else "identical"
     if "different" in kinds:
         overall = "different"
     elif "varies" in kinds or len(alone) == 2 or not compared:
         overall = "not-compared"
-    return Printed(verdict=overall, numbers_compared=compared, results_compared=results, lost=lost[:5], lines=rows)
+    return Printed(
+        verdict=overall,
+        numbers_compared=compared,
+        results_compared=results,
+        lost=lost[:5],
+        negligible=with_residues[:5],
+        lines=rows,
+    )

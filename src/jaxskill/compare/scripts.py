@@ -263,10 +263,14 @@ class _Comparison:
         backend = watched[0].outcome.program["backend"] or ""
         if may_be_rounding and (again := self._again(watched, 0, "again", _OTHER_ROUNDING.get(backend, ()))):
             numerics = judge(before, after, again)
-            may_be_fusion = numerics["verdict"] != "close" and backend == "cpu"
-            if may_be_fusion and (second := self._again(watched, 1, "again", _OTHER_ROUNDING["cpu"])):
+            may_be_jit = backend == "cpu" and not judge.found_moved_nans
+            if (
+                may_be_jit
+                and not _agrees(numerics)
+                and (second := self._again(watched, 1, "again", _OTHER_ROUNDING["cpu"]))
+            ):
                 numerics = _if_only_rounding(judge(again, second), numerics, "fused multiply-adds")
-            if backend == "cpu" and not _agrees(numerics) and (as_written := self._both_as_written(watched)):
+            if may_be_jit and not _agrees(numerics) and (as_written := self._both_as_written(watched)):
                 numerics = _if_only_rounding(judge(*as_written), numerics, "XLA's fusion and algebraic rewrites")
         numerics["first_difference"] = None
         if numerics["verdict"] == "different" and before.results and after.results:
@@ -362,6 +366,7 @@ class _Judge:
         self._comparison, self._reads_clock = comparison, reads_clock
         self._measured = verdict.Measurements()
         self.suspects_times = False  # in the last verdict, what differs may be only those
+        self.found_moved_nans = False  # in the last verdict. That matters to the user even if rounding caused it.
 
     def __call__(
         self, before: verdict.Outputs, after: verdict.Outputs, again: verdict.Outputs | None = None
@@ -372,6 +377,7 @@ class _Judge:
         tally = verdict.Tally(before, after, again, tolerance, self._measured)
         answer, remarks = verdict.judge(tally, self._read_files, reads_clock=self._reads_clock)
         self._comparison.remarks.add(remarks)
+        self.found_moved_nans = tally.is_broken
         is_on_host = tally.may_be_measured and tally.jax_error <= _MAYBE_ROUNDING
         self.suspects_times = self._reads_clock and is_on_host and not tolerance.exact
         return answer

@@ -37,6 +37,7 @@ _A_TIME = re.compile(
     r"|throughput|per_sec\w*)(?![a-z])",
     re.IGNORECASE,
 )
+_NOT_FINITE = re.compile(r"\b(nan|inf)\b", re.IGNORECASE)
 _UNREAD = FileContents(problem="it could not be read")
 
 
@@ -132,14 +133,15 @@ class Tally:
 
     def add_leaf(self, source: Source, leaf: Leaf, before: Any = None, again: Any = None) -> None:
         """Count a compared array. `again` is its value in the first script's other run, if there was one."""
+        has_moved_nans = not leaf.get("non_finite", {"same_places": True})["same_places"]
+        error = math.inf if has_moved_nans else leaf.get("relative_l2_error") or math.inf
         if leaf["verdict"] == "different" and again is not None and "change" not in leaf:
             spread = numerics.relative_error(*(matching.entry_of("", array) for array in (before, again)))
-            if spread is None or (leaf.get("relative_l2_error") or math.inf) <= printed.SPREAD_FACTOR * spread:
+            if spread is None or error <= printed.SPREAD_FACTOR * spread:
                 leaf["verdict"] = "close" if spread is not None and spread <= printed.SMALL_SPREAD else "not-compared"
             self.unsteady[leaf["verdict"]] += spread != 0
         self.leaves.append(leaf)
         if leaf["verdict"] == "different":
-            has_moved_nans = not leaf.get("non_finite", {"same_places": True})["same_places"]
             self.differ(source, f"{numerics.explain(leaf)}.", is_broken=has_moved_nans)
         elif leaf["verdict"] == "not-compared":
             reason = (
@@ -391,12 +393,12 @@ def judge(tally: Tally, read_files: ReadFiles, *, reads_clock: bool) -> tuple[Nu
 def _add_printed(tally: Tally, text: Printed) -> None:
     tally.is_exact &= text["verdict"] != "close"
     tally.may_be_measured |= any(line["verdict"] in ("different", "varies") for line in text["lines"])
-    if residue := next((line["before"] for line in text["lines"] if line["verdict"] == "negligible"), None):
+    for residue in text["negligible"]:
         tally.leave_out_residue(f"a number in the printed line {residue!r}")
     if count := text["results_compared"]:
         tally.agree("printed", f"{count} printed numbers", count)
     for line in (line for line in text["lines"] if line["verdict"] == "different"):
-        has_nan = any("nan" in (side or "").lower() for side in (line["before"], line["after"]))
+        has_nan = any(_NOT_FINITE.search(side or "") for side in (line["before"], line["after"]))
         tally.differ("printed", f"The output changed from {line['before']!r} to {line['after']!r}.", is_broken=has_nan)
     if varying := next((line["before"] for line in text["lines"] if line["verdict"] == "varies"), None):
         doubt = f"{varying!r} changes from run to run of the same script, or with its rounding. {TAME_IT}"
