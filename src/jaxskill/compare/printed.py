@@ -238,10 +238,8 @@ def compare_printed(
     def lines(folder: Path) -> list[_Line]:
         found = parse_printed(_read(folder / "stdout.log", remarks))
         found += [line for line in logged[folder] if line.words in common]
-        found = [
-            replace(line, timings=tuple(is_time or (*form, at) in measured for at, is_time in enumerate(line.timings)))
-            for line, form in zip(found, _forms(found), strict=True)
-        ]
+        if measured:
+            found = _with_places_marked(found, measured)
         return [_with_times_marked(line, times, time_labels) for line in found] if times or time_labels else found
 
     return judge_printed(list(map(lines, before)), list(map(lines, after)), tolerance, reads_clock, negligible)
@@ -253,6 +251,13 @@ def _forms(lines: list[_Line]) -> Iterator[tuple[str, int]]:
     for line in lines:
         counts[line.words] += not any(map(str.isalpha, line.words))
         yield line.words, counts[line.words]
+
+
+def _with_places_marked(lines: list[_Line], places: Set[Place]) -> list[_Line]:
+    return [
+        replace(line, timings=tuple(is_time or (*form, at) in places for at, is_time in enumerate(line.timings)))
+        for line, form in zip(lines, _forms(lines), strict=True)
+    ]
 
 
 def changing_places(folders: Sequence[Path]) -> set[Place]:

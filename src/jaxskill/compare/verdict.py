@@ -45,7 +45,7 @@ Source = Literal["files", "figures", "printed", "variables", "calls"]
 
 MAX_LISTED = 12
 SLIGHT_ERROR = 1e-3
-MEASURED_CHANGE = 1e-5  # no clock gives two durations that are nearer than this
+MEASURED_CHANGE = 1e-5  # two measured durations are rarely nearer than this
 TAME_IT = "Seed it, or compare fewer steps with --steps."
 
 

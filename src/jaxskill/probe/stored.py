@@ -162,7 +162,9 @@ def _mapped(path: str) -> mmap.mmap:
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
         version = status.st_dev, status.st_ino, status.st_size
-        return _MAPPINGS.setdefault(version, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if (mapping := _MAPPINGS.get(version)) is None:
+            mapping = _MAPPINGS[version] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mapping
 
 
 # The named kinds of input on which two functions are compared

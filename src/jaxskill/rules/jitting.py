@@ -126,7 +126,7 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
     loop, lines = _responsible_loop(evidence, ops)
     step, parts = _step_beside(evidence, sites, loop, count), _eager_parts(evidence, outer)
     seconds, steady_s = _eager_cost(evidence, loop, parts, ops)
-    if step and evidence.account.is_recorded and _is_hidden_behind_the_device(parts):
+    if step and _is_hidden_behind_the_device(parts):
         seconds, steady_s = while_idle(_on_host(parts))
     arithmetic = _count([site for site in ops if not site.plumbing]) if step else count
     is_plumbing = step is not None and arithmetic < MIN_OPS_PER_STEP * step.count

@@ -109,7 +109,8 @@ class BuildWatcher:
         function, trace, is_op = program.function, program.trace, program.function.kind == "op"
         made_at = trace.traceable.made_at[:1] if trace else []
         # Each transformation of a function, and each line that jits it, needs a compilation of its own.
-        key = (function, *program.stack) if is_op else (function, _transformations(), *made_at)
+        transformations = () if is_op else _transformations()
+        key = (function, *program.stack) if is_op else (function, transformations, *made_at)
         if key not in self._histories:
             if len(self._histories) >= MAX_HISTORIES:
                 self._bus.gap("builds.repeated", f"Only the first {MAX_HISTORIES:,} compiled functions were followed.")
@@ -118,7 +119,7 @@ class BuildWatcher:
             first = Recompiled(
                 function.name, function.kind, function.source, program.stack, by_library, program.seconds
             )
-            first.is_backward = not is_op and any(name.startswith("backward_pass") for name in _transformations())
+            first.is_backward = any(name.startswith("backward_pass") for name in transformations)
             self._histories[key] = function, first, [], self._bus.totals.dispatches
         _, history, earlier, dispatches_before = self._histories[key]
         history.count += not is_earlier  # an earlier one is only what the next is compared with
