@@ -46,6 +46,7 @@ Source = Literal["files", "figures", "printed", "variables", "calls"]
 MAX_LISTED = 12
 SLIGHT_ERROR = 1e-3
 MEASURED_CHANGE = 1e-5  # two measured durations are rarely nearer than this
+SERIES_SHARE = 0.9  # of the elements along an axis, that must change for the others to be taken for times too
 TAME_IT = "Seed it, or compare fewer steps with --steps."
 
 
@@ -65,6 +66,10 @@ class Measurements:
 
     elements: dict[str, Any] = field(default_factory=dict)  # a mask for each such array, by its name
     printed: set[printed.Place] = field(default_factory=set)
+
+    def mask(self, name: str, array: Any) -> Any:
+        mask = self.elements.get(name)
+        return mask if mask is not None and mask.shape == array.shape else np.zeros(array.shape, bool)
 
 
 class Tally:
@@ -112,9 +117,7 @@ class Tally:
         """An array's leaf without its times and its rounding errors. None if only those differ."""
         if leaf["verdict"] != "different":
             return leaf
-        is_measured = self.measured.elements.get(leaf["name"])
-        if is_measured is None or is_measured.shape != before.shape:
-            is_measured = np.zeros(before.shape, bool)
+        is_measured = self.measured.mask(leaf["name"], before)
         if "change" in leaf:
             is_explained = is_measured.any() and is_measured.all()
         else:
@@ -136,6 +139,8 @@ class Tally:
         has_moved_nans = not leaf.get("non_finite", {"same_places": True})["same_places"]
         error = math.inf if has_moved_nans else leaf.get("relative_l2_error") or math.inf
         if leaf["verdict"] == "different" and again is not None and "change" not in leaf:
+            if again.shape == before.shape:  # how far its times move says nothing of its other elements
+                again = np.where(self.measured.mask(leaf["name"], before), before, again)
             spread = numerics.relative_error(*(matching.entry_of("", array) for array in (before, again)))
             if spread is None or error <= printed.SPREAD_FACTOR * spread:
                 leaf["verdict"] = "close" if spread is not None and spread <= printed.SMALL_SPREAD else "not-compared"
@@ -266,12 +271,21 @@ def find_measurements(first: Outputs, repeat: Outputs, read_files: ReadFiles) ->
 
     old = candidates(first, first.results, first.contents)
     new = candidates(repeat, repeat.results, _in_another_run(first, repeat, list(first.contents), read_files))
-    masks = {
-        name: ~np.isclose(array, new[name], rtol=MEASURED_CHANGE, atol=0, equal_nan=True)
-        for name, array in old.items()
-        if name in new and new[name].shape == array.shape
-    }
+    comparable = (name for name in old if name in new and new[name].shape == old[name].shape)
+    masks = {name: measured_elements(old[name], new[name]) for name in comparable}
     return Measurements(masks, printed.changing_places([*first.logs, *repeat.logs]))
+
+
+def measured_elements(first: Any, repeat: Any) -> Any:
+    """Those that change between two runs. In a long series, a few times repeat by chance, and lie among the others."""
+    changes = ~np.isclose(first, repeat, rtol=MEASURED_CHANGE, atol=0, equal_nan=True)
+    is_measured = changes
+    for axis in range(first.ndim if changes.any() else 0):
+        is_series = changes.mean(axis, keepdims=True) >= SERIES_SHARE
+        shortest = np.where(changes, first, np.inf).min(axis, keepdims=True)
+        longest = np.where(changes, first, -np.inf).max(axis, keepdims=True)
+        is_measured = is_measured | (is_series & (shortest <= first) & (first <= longest))
+    return is_measured
 
 
 def _compare_entries(

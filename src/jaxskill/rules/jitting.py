@@ -561,6 +561,11 @@ def _advice(region: Region) -> str:
     for reader, names in region.closures.items():
         what = "those arguments" if names[1:] else "that an argument"
         sentences.append(f"`{reader}` reads {named(names)}, so make {what}: `jit` would keep the first value.")
+    if region.lossy_lines:
+        sentences.append(
+            f"A power of Python numbers is subtracted at {_places(region.lossy_lines)}, and would lose digits in "
+            "float32. Keep those numbers in Python, compute that difference outside, and pass it in."
+        )
     if region.expression:
         sentences.append("Leave the rest of that statement in Python.")
     elif region.returns and not function:

@@ -16,6 +16,8 @@ from ..records import Kernel
 from ..target import short_dtype
 
 _NOT_CALLS = ("scan", "while", "cond", "reduce", "reduce_window", "sort", "custom_linear_solve")
+_POWERS = ("pow", "integer_pow")
+_PYTHONS_OPERATORS = ("add", "sub", "mul", "div", "neg", "convert_element_type", *_POWERS)
 
 
 def is_literal(atom: Any) -> bool:
@@ -44,6 +46,25 @@ def live_equations(jaxpr: Any, *, with_effects: bool = False) -> list[Any]:
             needed.update(map(id, equation.invars))
             live.append(equation)
     return live[::-1]
+
+
+def lossy_differences(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Subtractions like Adam's `1 - b ** t`, of which all operands stem from Python numbers among these flat arguments.
+
+    Python computes those in float64. In float32 they lose enough digits to move a result by far more than one rounding.
+    """
+    body, found = opened(jaxpr), []
+    numbers = {variable for variable, value in zip(body.invars, arguments, strict=False) if type(value) in (int, float)}
+    powers: set[Any] = set()  # and what is computed from them
+    for equation in body.eqns:
+        name, operands = equation.primitive.name, {atom for atom in equation.invars if not is_literal(atom)}
+        if name in _PYTHONS_OPERATORS and operands <= numbers:
+            numbers.update(equation.outvars)
+            if name in _POWERS or operands & powers:
+                powers.update(equation.outvars)
+            if name == "sub" and operands & powers and equation.outvars[0].aval.dtype == "float32":
+                found.append(equation)
+    return found
 
 
 def is_jax_function(equation: Any) -> bool:

@@ -18,7 +18,7 @@ import threading
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,7 @@ from ..frames import Frame
 from ..hooks import events, interpreter
 from ..hooks.events import Bus
 from ..host import now
+from ..program import graphs
 from . import scopes
 from .scopes import ASSIGNMENTS, INNER_SCOPES, Builder, Describer, Load, Path, Scope, Statement
 
@@ -606,6 +607,12 @@ class _Interface(ast.NodeTransformer):
         return any(map(self._is_changing, ast.iter_child_nodes(node)))
 
 
+class _Traced(NamedTuple):
+    jit: str  # the name of the one that suits the arguments
+    operations: int
+    lossy_lines: list[Frame]
+
+
 class _Trial:
     """`on_host` are the statements of the span that compute something without JAX."""
 
@@ -656,14 +663,14 @@ class _Trial:
             for node in self._on_host:
                 if not set(results).isdisjoint(map(ast.unparse, _targets(node))):
                     raise _Refused("error", "what the host computes would become a JAX array", node.lineno)
-            jit, operations = self._trace(interface, variables, results)
+            traced = self._trace(interface, variables, results)
             changed = _changes(variables.describe(local_values), before)
             if changed:
                 raise _Refused("state", _spell(changed[0]))
             if any(scopes.random_state(source) != state for source, state in self._random_states.items()):
                 raise _Refused("effect", "np.random")
         self._find_frozen(interface, variables)
-        return self._region(interface, variables, results, jit, operations)
+        return self._region(interface, variables, results, traced)
 
     def _check_types(self, interface: _Interface, variables: _Variables) -> None:
         """Each new shape or length would compile again. The scopes may have met an odd batch, or a few sizes."""
@@ -718,8 +725,7 @@ class _Trial:
         exec(compile(ast.fix_missing_locations(module), self._near.file, "exec"), namespace)
         return namespace[_TRIED]
 
-    def _trace(self, interface: _Interface, variables: _Variables, results: list[str]) -> tuple[str, int]:
-        """The name of the `jit` that suits the arguments, and the number of operations."""
+    def _trace(self, interface: _Interface, variables: _Variables, results: list[str]) -> _Traced:
         function, closures = self._define(interface, variables, results), list(self._closures)
         originals = [variables.builder.build(owner.parts[name]) for owner, name in closures]
 
@@ -772,7 +778,8 @@ class _Trial:
         if len(jaxpr.in_avals) > FREE_LEAVES + MAX_LEAVES_PER_OP * operations and jit == "jax.jit":
             widest = max(interface.arguments, key=lambda text: len(jax.tree.leaves(interface.arguments[text])))
             raise _Refused("argument", widest, self._first_line_with(widest))
-        return jit, operations
+        lossy = graphs.lossy_differences(jaxpr, jax.tree.leaves(traced)) if jit == "jax.jit" else []
+        return _Traced(jit, operations, list(dict.fromkeys(line for one in lossy for line in graphs.stack(one)[:1])))
 
     def _on_call(self, frame: types.FrameType) -> None:
         self._calls += 1
@@ -851,9 +858,7 @@ class _Trial:
             refusal.at = stack[0]._replace(function=self._near.at.function) if len(stack) == 1 else stack[0]
         return refusal
 
-    def _region(
-        self, interface: _Interface, variables: _Variables, results: list[str], jit: str, operations: int
-    ) -> Region:
+    def _region(self, interface: _Interface, variables: _Variables, results: list[str], traced: _Traced) -> Region:
         near, span, roles = self._near, self._span, interface.roles
         closures: dict[str, list[str]] = {}
         for (_, name), reader in self._closures.items():
@@ -864,7 +869,7 @@ class _Trial:
             at=near.at._replace(line=span[0].lineno),
             last_line=self._last_line,
             expression=self._expression and ast.unparse(self._expression),
-            jit=jit,
+            jit=traced.jit,
             loop_line=near.loops[0].lineno if variables.is_beside_loop else None,
             traced=[text for text in roles if roles[text] == "traced"],
             static=[text for text in roles if roles[text] == "static"],
@@ -876,8 +881,9 @@ class _Trial:
             returns=not self._expression and isinstance(span[-1], ast.Return),
             whole_function=None if results else self._whole_function(roles),
             called=[frames.definition(code) for code in self._called if code.co_name != _TRIED],
-            operations=operations,
+            operations=traced.operations,
             is_loop_body=is_counting and span == holder.body,
+            lossy_lines=traced.lossy_lines,
         )
 
     def _whole_function(self, roles: dict[str, str]) -> Frame | None:
