@@ -95,11 +95,13 @@ def _on_host(parts: list[Spent]) -> list[Spent]:
 
 
 def _eager_cost(
-    evidence: Evidence, loop: Loop | None, parts: list[Spent], ops: list[CallSite]
+    evidence: Evidence, loop: Loop | None, parts: list[Spent], ops: list[CallSite], step: CallSite | None
 ) -> tuple[float, float | None]:
     """Its seconds, and those between steps. A run without samples has the pauses before the operations instead."""
     if not evidence.account.is_recorded:
         return sum(site.seconds for site in ops), None
+    if step and _is_hidden_behind_the_device(parts):
+        return while_idle(_on_host(parts))
     host_s, steady_host_s = total(_on_host(parts))
     retracing_s = total(part for part in parts if part.activity == "trace" and part.build is None)[1]
     device_s, steady_device_s = total(
@@ -125,9 +127,7 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
         return None
     loop, lines = _responsible_loop(evidence, ops)
     step, parts = _step_beside(evidence, sites, loop, count), _eager_parts(evidence, outer)
-    seconds, steady_s = _eager_cost(evidence, loop, parts, ops)
-    if step and _is_hidden_behind_the_device(parts):
-        seconds, steady_s = while_idle(_on_host(parts))
+    seconds, steady_s = _eager_cost(evidence, loop, parts, ops, step)
     arithmetic = _count([site for site in ops if not site.plumbing]) if step else count
     is_plumbing = step is not None and arithmetic < MIN_OPS_PER_STEP * step.count
     if is_plumbing:
