@@ -34,6 +34,7 @@ LIBRARY_LOOP_CALLS = 200
 HOLDING_SHARE = 0.9  # of the operations, that the loop which is blamed must hold
 PLUMBING_S, PLUMBING_SHARE, PLUMBING_STEP_SHARE = 0.2, 0.1, 0.4
 HIDDEN_IDLE_SHARE = 0.2  # a device that is idle for less of the dispatching is not waiting for it
+HIDDEN_WAIT_SHARE = 0.2  # of the dispatching, that the host must wait for a step which hides it
 FUSED_SHARE = 0.5  # of the device time of element-wise operations, that fusing them is taken to save
 _HEAVY_OP = re.compile(
     r"matmul|dot|einsum|conv_|convolve|solve|sort|fft|cholesky|svd|eig|inv|qr|lu\b|scatter|update_sl|normal"
@@ -100,7 +101,7 @@ def _eager_cost(
     """Its seconds, and those between steps. A run without samples has the pauses before the operations instead."""
     if not evidence.account.is_recorded:
         return sum(site.seconds for site in ops), None
-    if step and _is_hidden_behind_the_device(parts):
+    if step and _is_hidden_behind(evidence, step, parts):
         return while_idle(_on_host(parts))
     host_s, steady_host_s = total(_on_host(parts))
     retracing_s = total(part for part in parts if part.activity == "trace" and part.build is None)[1]
@@ -113,11 +114,17 @@ def _eager_cost(
     return host_s + retracing_s + FUSED_SHARE * device_s, steady_host_s + retracing_s + FUSED_SHARE * steady_device_s
 
 
-def _is_hidden_behind_the_device(parts: list[Spent]) -> bool:
-    """Whether the device nearly always had earlier work while the host dispatched, and little of it was these parts."""
+def _is_hidden_behind(evidence: Evidence, step: CallSite, parts: list[Spent]) -> bool:
+    """Whether the device nearly always had the step's work while the host dispatched these parts.
+
+    On busy cores even a tiny step is pending most of the time, so the host must also have waited for the step.
+    """
     host_s = total(_on_host(parts))[0]
+    waits = [part for part in evidence.account.parts if part.activity == "device"]
+    step_s = total(part for part in waits if part.work and part.work.stack[:1] == step.stack[:1])[0]
     own_device_s = total(part for part in parts if part.activity == "device")[0]
-    return own_device_s < host_s and while_idle(_on_host(parts))[0] < HIDDEN_IDLE_SHARE * host_s
+    is_device_busy = while_idle(_on_host(parts))[0] < HIDDEN_IDLE_SHARE * host_s
+    return is_device_busy and own_device_s < host_s < step_s / HIDDEN_WAIT_SHARE
 
 
 def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -> Found | None:
