@@ -218,6 +218,15 @@ def test_operations_that_queue_behind_a_step_are_not_blamed_for_it(cli):
 
 
 @pytest.mark.slow
+def test_a_fix_does_not_compile_a_costly_function_once_for_each_stage(cli):
+    reply = account(cli, "stages.py")
+    (region, *_) = json.loads((cli.folder / reply["run_folder"] / "trials.state.json").read_text())["regions"]
+    assert [name for _, _, name in region["jitted_calls"]] == ["slope"] * 8
+    (finding,) = (row for row in reply["findings"] if row["kind"] == "eager-dispatch")
+    assert (finding["severity"], finding["evidence"]["fix_was_traced"]) == ("note", False)
+
+
+@pytest.mark.slow
 def test_an_untried_fix_names_a_shape_that_depends_on_values(cli):
     findings = account(cli, "sized_by_values.py", "--check-seconds", 0)["findings"]
     (fix,) = (row["fix"] for row in findings if row["kind"] == "eager-dispatch")

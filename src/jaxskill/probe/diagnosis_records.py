@@ -232,6 +232,7 @@ class Region:
     operations: int  # the equations at the top level of its jaxpr
     is_loop_body: bool  # all of the body of a `for` over a `range`
     lossy_lines: list[Frame] = field(default_factory=list)  # whose arithmetic on Python numbers needs float64
+    jitted_calls: list[Frame] = field(default_factory=list)  # a function's definition, for each call of it
 
     def holds(self, stack: Stack) -> bool:
         """Whether the work at this stack would be inside the new function."""

@@ -422,7 +422,7 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
     elif all(jitting.TAKING_APART.fullmatch(row.name) for row in rows):
         fix = jitting.fix_for_indexing(evidence, at)
     elif isinstance(loop, Frame) and len(worst.stack) > 1:  # no loop of the user's shows that they change over time
-        why = "each is compiled by itself, for every shape that it meets"
+        why, types = "each is compiled by itself, for every shape that it meets", []
         holder = innermost_holder([(row.stack, row.seconds) for row in rows], HOLDING_SHARE) or at
         stack = next(row.stack[row.stack.index(holder) :] for row in rows if holder in row.stack)
         tried = jitting.tried_fix(evidence, stack)

@@ -208,7 +208,7 @@ def _weigh(evidence: Evidence, verdict: _Verdict) -> None:
     if of_run < WORTHWHILE_SHARE and of_step < WORTHWHILE_STEP_SHARE:
         found.severity, found.evidence["is_small"] = "note", True
     elif of_run < WORTHWHILE_SHARE:
-        found.message += f" The saving is about {of_step:.0%} of the steady step, so it pays only in a longer run."
+        found.message += f" The fix pays only in a longer run, where it saves about {of_step:.0%} of each step."
 
 
 def _apply(rule: Rule, evidence: Evidence) -> list[Found | Unchecked]:

@@ -426,7 +426,7 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
         part = _part_of_its_statement(region, turns, sum(counts))
         held = part * sum(share for stack, share in shares if region.holds(stack))
         calls_left = _share_left(region, turns, samples)
-        compile_s = COMPILE_S_PER_OP * max(0, region.operations - FREE_OPS)
+        compile_s = _added_compile_s(evidence, region)
         savings.append((max(0.0, held * (1 - calls_left) - compile_s / (seconds or compile_s or 1)), region))
         shares = [(stack, share * (1 - part) if region.holds(stack) else share) for stack, share in shares]
     savings.sort(key=lambda pair: -pair[0])
@@ -447,6 +447,17 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
         return _Plan(fix, saving, bool(chosen))
     gains_little = any(region.holds(site.stack) for region in evidence.trials.regions for site in ops)
     return _untried_plan(evidence, at, ops, loop is not None or gains_little)
+
+
+def _added_compile_s(evidence: Evidence, region: Region) -> float:
+    """XLA compiles a copy of a jitted function for each call of it in the new one, as for the stages of Runge-Kutta."""
+    seconds = COMPILE_S_PER_OP * max(0, region.operations - FREE_OPS)
+    for source, calls in Counter(source[:2] for source in region.jitted_calls).items():
+        builds = [build for build in evidence.account.builds.values() if build.source and build.source[:2] == source]
+        compiling = (part for part in evidence.account.parts if part.activity == "compile" and part.build in builds)
+        if compiles := sum(build.compiles for build in builds):
+            seconds += total(compiling)[0] * max(0, calls / compiles - 1)
+    return seconds
 
 
 def _share_left(region: Region, turns: int, samples: list[Spent]) -> float:
@@ -563,6 +574,8 @@ def _advice(region: Region) -> str:
         sentences.append("If a Python number changes, pass it as an array.")
     elif region.static:
         sentences.append(f"Mark {named(region.static)} static.")
+    if parts := [text for text in region.traced if text.partition(".")[0] in region.static]:
+        sentences.append(f"Inside it, use only the new parameters for {named(parts)}, since a static owner is frozen.")
     if region.outside:
         sentences.append(f"Keep {named(region.outside)} outside, and pass in what that gives.")
     for reader, names in region.closures.items():
@@ -584,7 +597,8 @@ def _advice(region: Region) -> str:
         sentences.append(f"Return {named(region.containers)} too, and update the original from that in place.")
     if region.is_loop_body and not (region.outside or region.containers) and region.jit == "jax.jit":
         is_carried = not set(region.traced).isdisjoint(region.results)
-        sentences.append(f"Better still, write the loop as `{'jax.lax.scan' if is_carried else 'jax.vmap'}`.")
+        form = "jax.lax.scan" if is_carried else "jax.vmap"
+        sentences.append(f"Better still, move the whole loop into that jitted function, as `{form}`.")
     return " ".join(sentences)
 
 

@@ -757,7 +757,7 @@ def lossy_cast(evidence: Evidence) -> Verdicts:
         types = re.findall(r"dtype=(\w+)", row.text)[:2]
         if len(types) == 2 and re.match(r"b?float|complex", types[0]) and not re.match(r"b?float|complex", types[1]):
             lost, wanted = f"writes {types[0]} into an array of {types[1]}, which keeps no fraction or NaN", "a float"
-        elif "imaginary" in row.text:
+        elif "discards the imaginary part" in row.text:
             lost, wanted = "casts a complex value to a real one, which drops the imaginary part", "a complex"
         else:
             continue
@@ -766,8 +766,7 @@ def lossy_cast(evidence: Evidence) -> Verdicts:
             at,
             f"`{evidence.sources.code(at)}` {lost}.",
             f"Give that array {wanted} dtype where it is made: `zeros_like` and `jnp.array` take the dtype of what "
-            "they "
-            "are given. If the loss is meant, round or take `.real` yourself.",
+            "they are given. If the loss is meant, round or take `.real` yourself.",
             {"warning": row.text},
             related=row.stack[1:],
         )

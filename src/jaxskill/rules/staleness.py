@@ -15,7 +15,7 @@ from jaxskill.probe.diagnosis_records import (
     trend,
 )
 from jaxskill.probe.frames import Frame, Stack
-from jaxskill.probe.records import KeyReuse
+from jaxskill.probe.records import HostDraw, KeyReuse
 from jaxskill.rules.evidence import Evidence, Found, Sources, Unchecked, Verdicts, listed, rule, top
 from jaxskill.rules.learning import calls_near, course, is_a_loss, subject_of, trainings, unfinished
 
@@ -47,19 +47,30 @@ def trace_side_effect(evidence: Evidence) -> Verdicts:
             {"name": name, "function": function},
             related=[top(row.call), *row.stack[1:]],
         )
+    yield from _frozen_draws(evidence)
+    yield from _counters(evidence)
+
+
+def _frozen_draws(evidence: Evidence) -> Iterable[Found]:
+    """One finding for the draws that one function of the user's makes in one trace."""
+    groups: dict[object, list[HostDraw]] = {}
     for draw in evidence.baked.draws:
         if draw.in_loop or draw.calls > draw.traces:
-            runs = "every iteration of the loop" if draw.in_loop else f"all {draw.calls} calls of `{draw.function}`"
-            yield Found(
-                "error",
-                top(draw.stack),
-                f"`{draw.text}` ran only while tracing, so {runs} got the same random numbers.",
-                f"Draw with `jax.random` from a key that you pass in and split each time, or draw outside "
-                f"`{draw.function}` and pass the numbers in.",
-                {"name": draw.text, "function": draw.function, "calls": draw.calls},
-                related=draw.stack[1:],
-            )
-    yield from _counters(evidence)
+            holder = [(frame.file, frame.function) for frame in draw.stack[:1]]
+            groups.setdefault((draw.function, draw.in_loop, *holder), []).append(draw)
+    for draw, *others in groups.values():
+        runs = "every iteration of the loop" if draw.in_loop else f"all {draw.calls} calls of `{draw.function}`"
+        lines = list(dict.fromkeys(top(other.stack) for other in others if top(other.stack) != top(draw.stack)))
+        also = f" Do the same for the draws at {', '.join(map(where, lines))}." if lines else ""
+        yield Found(
+            "error",
+            top(draw.stack),
+            f"`{draw.text}` ran only while tracing, so {runs} got the same random numbers.",
+            f"Draw with `jax.random` from a key that you pass in and split each time, or draw outside "
+            f"`{draw.function}` and pass the numbers in.{also}",
+            {"name": draw.text, "function": draw.function, "calls": draw.calls},
+            related=[*lines, *draw.stack[1:]],
+        )
 
 
 def _counters(evidence: Evidence) -> Iterable[Found]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import frames
-from ..frames import Stack
+from ..frames import Frame, Stack
 from ..hooks import internals
 from ..hooks.internals import nested, opened
 from ..records import Kernel
@@ -72,6 +72,12 @@ def is_jax_function(equation: Any) -> bool:
         return False
     defined = next(map(internals.definition_of, internals.inner_jaxprs(equation)), None)
     return defined is not None and frames.is_jax_file(defined.file)
+
+
+def jitted_calls(jaxpr: Any) -> list[Frame]:
+    """For each call of a jitted function that is not JAX's own, in this one jaxpr, the function's definition."""
+    calls = (one for one in opened(jaxpr).eqns if one.primitive.name in ("jit", "pjit") and not is_jax_function(one))
+    return list(filter(None, (internals.definition_of(call.params["jaxpr"]) for call in calls)))
 
 
 def stack(equation: Any) -> Stack:

@@ -611,6 +611,7 @@ class _Traced(NamedTuple):
     jit: str  # the name of the one that suits the arguments
     operations: int
     lossy_lines: list[Frame]
+    jitted_calls: list[Frame]
 
 
 class _Trial:
@@ -779,7 +780,8 @@ class _Trial:
             widest = max(interface.arguments, key=lambda text: len(jax.tree.leaves(interface.arguments[text])))
             raise _Refused("argument", widest, self._first_line_with(widest))
         lossy = graphs.lossy_differences(jaxpr, jax.tree.leaves(traced)) if jit == "jax.jit" else []
-        return _Traced(jit, operations, list(dict.fromkeys(line for one in lossy for line in graphs.stack(one)[:1])))
+        lossy_lines = list(dict.fromkeys(line for equation in lossy for line in graphs.stack(equation)[:1]))
+        return _Traced(jit, operations, lossy_lines, graphs.jitted_calls(jaxpr))
 
     def _on_call(self, frame: types.FrameType) -> None:
         self._calls += 1
@@ -822,6 +824,8 @@ class _Trial:
         """Look for what changes, and is read by a function that ran. `jit` would keep its first value."""
         called = [code for code in self._called if code.co_name != _TRIED and not self._is_in_span(code)]
         named = {name for code in self._called for name in scopes.names_in(code)}
+        static = (ast.parse(text) for text, role in interface.roles.items() if role == "static")
+        named.update(node.attr for tree in static for node in _nodes(tree, ast.Attribute))  # which are now parameters
         for path in variables.changes:
             start = _last_variable(path)
             (owner, name), below = path[start], path[start + 1 :]
@@ -884,6 +888,7 @@ class _Trial:
             operations=traced.operations,
             is_loop_body=is_counting and span == holder.body,
             lossy_lines=traced.lossy_lines,
+            jitted_calls=traced.jitted_calls,
         )
 
     def _whole_function(self, roles: dict[str, str]) -> Frame | None:
