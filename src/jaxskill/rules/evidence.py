@@ -531,6 +531,12 @@ class Sources:
         """The frames of a stack whose line makes such a call."""
         return [frame for frame in stack if any(_is_call_of(node, pattern) for node in self.around(frame))]
 
+    def transformed_at(self, line: Frame, transformation: str) -> Frame | None:
+        """The line that applies a transformation to what this line calls. It is this one, or an assignment."""
+        called = [ast.unparse(node.func) for node in self.around(line) if isinstance(node, ast.Call)]
+        assignments = filter(None, (self.assignment(line, name) for name in called))
+        return next(iter(self.calls_on([line, *assignments], rf"(.*\.)?{transformation}")), None)
+
     def returned(self, definition: Frame | None, position: int | None) -> ast.expr | None:
         """What a function's last `return` gives, or one element of that tuple."""
         function = self.function_at(definition)

@@ -24,7 +24,7 @@ from jaxskill.probe.records import (
 )
 from jaxskill.rules.evidence import MIB, Evidence, Found, Loop, Verdicts, listed, rule, top
 from jaxskill.rules.waste import NOTE_SHARE, TAMED_WARNING_BYTES, causes_of_peak, memory_severity, of_its_need
-from jaxskill.step import STATE, Held, Step, root_of, total_bytes
+from jaxskill.step import STATE, Held, Step, root_of, size, total_bytes
 
 WARNING_COPY_BYTES = 20 * MIB
 
@@ -290,7 +290,8 @@ def _large_family(evidence: Evidence, step: Step) -> Found | None:
     is_saved, is_stacked = largest.role == "activations", bool(largest.value and largest.value.loop)
     if severity == "note" and largest.value and largest.value.writer.computation.callers and not is_stacked:
         return None  # it is made in a loop, and so is a chunk already
-    fix = _temporary_fix(_Temporary(largest.bytes, largest.what, [], "scan" if is_stacked else "", is_saved))
+    temporary = _Temporary(largest.bytes, largest.what, [], "scan" if is_stacked else "", is_saved)
+    fix = _temporary_fix(evidence, temporary, largest.at)
     if largest.value and largest.value.writer.primitive == "broadcast_in_dim":
         fix = (
             "It only repeats a smaller array. Give that axis to the other operand, by a reshape, and let "
@@ -342,7 +343,8 @@ def _does_not_fit(evidence: Evidence, step: Step) -> Found:
         f"The biggest value is the {largest.what} ({show_bytes(largest.bytes)}) of "
         f"`{evidence.sources.code(largest.at)}`.",
     )
-    fix = _temporary_fix(_Temporary(largest.bytes, largest.what, [], "", saved=largest.role == "activations"))
+    temporary = _Temporary(largest.bytes, largest.what, [], "", saved=largest.role == "activations")
+    fix = _temporary_fix(evidence, temporary, at)
     if cause and cause.bytes >= NOTE_SHARE * needed:
         at, what, fix = cause.at, f"{cause.message} That holds {show_bytes(cause.bytes)}.", cause.fix
     elif 2 * step.role_bytes(*STATE, "outputs") > needed:
@@ -402,7 +404,19 @@ def _biggest(evidence: Evidence, program: CompiledProgram) -> _Temporary | None:
     return None
 
 
-def _temporary_fix(biggest: _Temporary) -> str:
+def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame | None) -> Frame | None:
+    """The line of the `vmap` that made a temporary for all of its items at once, if the source shows one."""
+    elements = math.prod(map(int, re.findall(r"\d+", biggest.type.partition("[")[2].partition("]")[0])))
+    for graph in (step.graph for step in evidence.steps):
+        for index, node in enumerate(graph.nodes):
+            line = graph.line(index)
+            if at and line and line[:2] == at[:2] and size(node) == elements and "vmap" in graph.scopes(index):
+                applied = (evidence.sources.transformed_at(frame, "vmap") for frame in reversed(graph.stack(index)))
+                return next(filter(None, applied), None)
+    return None
+
+
+def _temporary_fix(evidence: Evidence, biggest: _Temporary, at: Frame | None) -> str:
     if biggest.type.startswith("u32["):  # which JAX may make in a loop of its own
         return "Random numbers are made from such arrays of bits. Draw and use them in chunks, with `jax.lax.map`."
     if biggest.saved and biggest.primitive == "scan":
@@ -414,8 +428,14 @@ def _temporary_fix(biggest: _Temporary) -> str:
         return (
             "The scan stacks it, turn by turn. Carry only what is needed afterwards, such as a sum or the last value."
         )
+    checkpoint = " The backward pass needs it too, so put `jax.checkpoint` on the function for one chunk."
+    if vmap := _outermost_vmap(evidence, biggest, at):
+        return (
+            f"The `vmap` at {where(vmap)} makes it for all items at once. Use `jax.lax.map(f, xs, batch_size=...)` "
+            f"there, and close over what is not mapped.{checkpoint if biggest.saved else ''}"
+        )
     if biggest.saved:
-        return f"{_IN_CHUNKS}. The backward pass needs it too, so put `jax.checkpoint` on the function for one chunk."
+        return f"{_IN_CHUNKS}.{checkpoint}"
     if biggest.primitive == "dot_general":
         return f"{_IN_CHUNKS}, reducing each chunk before the next, or reorder the products so that it is never formed."
     return f"{_IN_CHUNKS}, or rewrite the expression as a matmul or `einsum` so that it is never formed."
@@ -439,7 +459,7 @@ def _large_temporary(evidence: Evidence, program: CompiledProgram) -> Found | No
         f"`{evidence.sources.code(at)}`, {holder}, makes a temporary {biggest.type} of "
         f"{show_bytes(biggest.bytes)} from inputs of {show_bytes(program.argument_bytes)}.",
         ("Put the whole expression under `jax.jit`, which may fuse it away. Otherwise: " if eager else "")
-        + _temporary_fix(biggest),
+        + _temporary_fix(evidence, biggest, at),
         {
             "function": None if eager else program.name,
             "cause": None,
@@ -474,7 +494,7 @@ def _out_of_memory(evidence: Evidence, programs: list[CompiledProgram]) -> Itera
         + ". "
         f"The biggest value in `{program.name}` is the {biggest.type} ({show_bytes(biggest.bytes)}) of "
         f"`{evidence.sources.code(at)}`.",
-        _temporary_fix(biggest),
+        _temporary_fix(evidence, biggest, at),
         {"function": program.name, "type": biggest.type, "requested_bytes": wanted or None},
         related=[top(stack), program.source],
         memory_bytes=biggest.bytes,
@@ -489,6 +509,7 @@ MIN_STEPS_SHARE = 0.2  # of all jitted calls, that the growth must span
 MIN_EAGER_ARRAYS = 32  # in a loop with no jitted call
 MIN_TURNS = 8  # fewer cannot be what drives the growth
 LASTING_SHARE = 0.75  # of all jitted calls, that must come before the peak
+MAX_KEEPERS = 3  # statements that a fix names
 
 
 @rule(
@@ -504,7 +525,8 @@ def memory_growth(evidence: Evidence) -> Verdicts:
     Live arrays are sampled by the line that made them. It is a `warning` when a line's arrays grow through at least
     four samples, by 64 MiB and 12 arrays or more. Growth that ends before the steps begin, such as loading data or
     making parameters, is no fault. It is an `error` when the program then ran out of memory. It is a `note` on a CPU
-    if the loop converts them to NumPy, which shares their memory there, and would free an accelerator's.
+    if the loop converts them to NumPy, which shares their memory there, and would free an accelerator's. The fix names
+    the statements of the loop that append or store that line's result. That is read from the source, and not measured.
     """
     found = [(_growth(evidence, key, line), key, line) for key, line in evidence.growth.lines.items()]
     growing = [(item, evidence.sources.outermost_loop(line.stack) or key) for item, key, line in found if item]
@@ -542,7 +564,7 @@ def _growth(evidence: Evidence, key: str, line: AllocatingLine) -> Found | None:
         at,
         f"Arrays ({line.type}) made by `{evidence.sources.code(at)}` pile up: {sizes[peak].arrays} were alive, holding "
         f"{show_bytes(sizes[peak].bytes)}, and growing by about {rate}.",
-        "Find the list, dict or cache that keeps them. Store only what you need later (a scalar, every Nth)"
+        f"{_what_keeps_them(evidence, line.stack)} Store only what you need later (a scalar, every Nth)"
         + ("." if evidence.backend == "cpu" else ", or move them to the host with `jax.device_get`."),
         {
             "arrays": sizes[peak].arrays,
@@ -554,6 +576,36 @@ def _growth(evidence: Evidence, key: str, line: AllocatingLine) -> Found | None:
         memory_bytes=sizes[peak].bytes,
         subject="crash" if fatal else None,
     )
+
+
+def _what_keeps_them(evidence: Evidence, stack: Stack) -> str:
+    """The statements of the loop that put the result of this stack into a container just as it is."""
+    turn = evidence.sources.innermost_turn(stack)
+    statements = evidence.sources.statements(turn)
+    loops = [node for node in statements if isinstance(node, (ast.For, ast.While))]
+    keepers = []
+    if turn and loops:
+        own = statements[-1]
+        made = {node.id for node in ast.walk(own) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        for statement in (node for node in ast.walk(loops[-1]) if isinstance(node, ast.stmt)):
+            stored = _stored_values(statement)
+            if (stored and statement is own) or not made.isdisjoint(map(ast.unparse, stored)):
+                keepers.append(turn._replace(line=statement.lineno))
+    if not keepers:
+        return "Find the list, dict or cache that keeps them."
+    places = " or ".join(f"`{evidence.sources.code(keeper)}` ({where(keeper)})" for keeper in keepers[:MAX_KEEPERS])
+    return f"They seem to be kept by {places}."
+
+
+def _stored_values(statement: ast.stmt) -> list[ast.expr]:
+    """What a statement appends to a container or sets as its item, with tuples, lists and dictionaries opened."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(attr="append"), [value])) | ast.Assign([ast.Subscript()], value):
+            is_literal = isinstance(value, (ast.Tuple, ast.List, ast.Dict))
+            return (
+                [part for part in ast.iter_child_nodes(value) if isinstance(part, ast.expr)] if is_literal else [value]
+            )
+    return []
 
 
 def _turns(evidence: Evidence, loop: Loop | None) -> int:
