@@ -97,6 +97,23 @@ def test_reading_a_threads_frames_keeps_none_of_its_variables_alive(cli):
 
 
 @pytest.mark.probe
+def test_a_process_does_not_end_while_its_work_is_running(cli):
+    """The process would then free the kernel of the matrix product, and crash in some runs."""
+    cli.write(
+        "program.py",
+        """
+        import atexit
+        atexit.register(lambda: print("ready:", level.is_ready()))
+        import jax, jax.numpy as jnp
+        step = jax.jit(lambda level: jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ x), level))
+        level = step(jnp.ones((1200, 1200)))
+        """,
+    )
+    program = cli("diagnose", "--only", "recompile", "program.py")["program"]
+    assert (program["exit_code"], program["stdout_tail"]) == (0, "ready: True\n")
+
+
+@pytest.mark.probe
 def test_an_inherited_descriptor_stays_open(cli):
     """MPICH's mpiexec hands each rank a socket in this way."""
     reader, writer = os.pipe()

@@ -24,7 +24,7 @@ from typing import Any, NoReturn, TypeVar
 
 from . import family, frames, policy, records, target
 from .hooks import events, internals, patching, runtime
-from .hooks.arrays import ArrayHooks
+from .hooks.arrays import ArrayHooks, wait_for_live_arrays
 from .hooks.autodiff import AutodiffHooks
 from .hooks.events import Bus, Recorder
 from .hooks.interpreter import watch_clocks
@@ -383,7 +383,19 @@ class Watch:
                 watch_clocks(bus)
             except Exception as error:
                 bus.source_failed([events.ClockRead], error)
+        if bus.recorder.owns_process:
+            atexit.register(self._wait_for_the_cpu)  # which then runs before JAX's own clean-up
+            patching.after_fork(lambda: atexit.unregister(self._wait_for_the_cpu), in_child=True)
         self._started = True
+
+    def _wait_for_the_cpu(self) -> None:
+        """Plain Python waits for queued work when it frees the CPU backend, which the watchers' threads keep alive.
+
+        Without this wait, the process may free the code of a matrix product that is still running, and crash.
+        """
+        running = internals.runtime()
+        if running.backend == "cpu" and not (running.job or self.bus.recorder.is_interrupted):
+            wait_for_live_arrays()
 
     def _close(self) -> None:
         self.bus.closed = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import sys
@@ -62,6 +63,14 @@ def is_pending(value: Any) -> bool:
         return type(value) is internals.array_class() and not value.is_deleted() and not value.is_ready()
     except RuntimeError:  # the program has donated it meanwhile
         return False
+
+
+def wait_for_live_arrays() -> None:
+    """An error in the work for one of them is left for the program to meet."""
+    for backend in internals.started_backends():
+        for array in filter(is_pending, backend.live_arrays()):
+            with contextlib.suppress(Exception):
+                array.block_until_ready()
 
 
 def is_held(array: Any) -> bool:

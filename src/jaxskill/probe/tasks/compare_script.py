@@ -26,6 +26,7 @@ from typing import Any
 
 from .. import array_facts, frames, records, stored
 from ..hooks import events, internals, runtime
+from ..hooks.arrays import wait_for_live_arrays
 from ..hooks.events import Bus
 from ..host import now, peak_rss_bytes
 from ..program.capture import Pending
@@ -213,9 +214,7 @@ class ScriptRun:
         """Wait for what the program left queued, which is its own time; the rest is ours."""
         if crash is None:
             with self._watch.bus.busy():
-                for array in sys.modules["jax"].live_arrays() if internals.backend_started() else ():
-                    with contextlib.suppress(Exception):
-                        array.block_until_ready()
+                wait_for_live_arrays()
             self._conclude([self._main_frame] if self._main_frame else [])
         start = now()
         self._watch.finish(crash)
