@@ -182,7 +182,7 @@ def test_each_kind_of_time_goes_to_the_line_that_spent_it(cli):
     assert spent_ms(reply, line["thread"], "python") > spent_ms(reply, cli.line("program.py", "worker.join"))
     assert spent_ms(reply, line["device"], "device") > 2 * spent_ms(reply, line["waits"], "device")
     row = next(row for row in reply["time"] if row["activity"] == "device")
-    assert "dot_general(f32[600,600], f32[600,600]) -> f32[600,600]" in row["ops"] and "estimated" not in row
+    assert "dot_general(f32[1000,1000], f32[1000,1000]) -> f32[1000,1000]" in row["ops"] and "estimated" not in row
     shares = [row["share_percent"] for row in reply["time"]]
     assert shares == sorted(shares, reverse=True)
     assert sum(shares) + reply["unexplained_percent"] == pytest.approx(100, abs=2)
@@ -190,7 +190,7 @@ def test_each_kind_of_time_goes_to_the_line_that_spent_it(cli):
     assert f"`device` at program.py:{line['device']}" in reply["steady"]["long_run"]
     assert not any(row["steady_percent"] for row in reply["time"] if row["activity"] == "import")
     assert causes(reply) == []
-    assert re.search(r'title="device: .*\n.*jnp\.tanh\(b @ b / 600\)', (cli.folder / "page.html").read_text())
+    assert re.search(r'title="device: .*\n.*jnp\.tanh\(b @ b / 1000\)', (cli.folder / "page.html").read_text())
     assert cli("diagnose", "--limit", 0, reply["run_folder"])["time"] == reply["time"]
 
 

@@ -335,6 +335,19 @@ class Step:
             *_within(_with_padding(unwritten), room - total_bytes(temporaries)),
         ]
 
+    @property
+    def most_saved_by_donation(self) -> int | None:
+        """The bytes of the results, less what would then need room of its own.
+
+        That is the temporaries that XLA keeps in results which it has not written yet, or a copy for a stencil to read.
+        """
+        liveness = self.liveness
+        if liveness is None or self.saved.temp_bytes is None:
+            return None
+        in_results = sum(value.stored_bytes for value in liveness.at_peak) - self.saved.temp_bytes
+        copies = [value.stored_bytes for value in liveness.outputs if liveness.cannot_be_written_in_place(value)]
+        return max(0, sum(value.stored_bytes for value in liveness.outputs) - max(0, in_results, *copies))
+
     def role_bytes(self, *roles: Role) -> int:
         return total_bytes(one for one in self.peak if one.role in roles)
 

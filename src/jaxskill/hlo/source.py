@@ -272,6 +272,12 @@ class Liveness:
         self.peak_time = alive.index(max(alive))
         self.at_peak = [value for value in self.temporaries if value.first <= self.peak_time <= value.last]
 
+    def cannot_be_written_in_place(self, output: Value) -> bool:
+        """Whether its writer reads all over each argument that could hold it, as a stencil does."""
+        fitting = [value for value in self.arguments if str(value.shape) == str(output.shape)]
+        is_reading_them = bool(fitting) and all(output.writer in value.readers for value in fitting)
+        return is_reading_them and output.writer.opcode != "copy" and not _is_elementwise(output.writer)
+
     def _new(
         self, writer: Instruction, shape: Shape, kind: Literal["argument", "constant", "temporary"]
     ) -> list[Value]:

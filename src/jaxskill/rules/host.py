@@ -416,8 +416,8 @@ _SYNC_FIXES: dict[_Use, str] = {
     "bulk": "Keeping such large results on the device would fill its memory. To overlap the copy with the next step, "
     "call `copy_to_host_async()` on each, and read it one step later.",
     "logging": "Keep the arrays in a list, fetch them after the loop with `jax.device_get(kept)`, and move "
-    "whatever uses their values there too. If you need no print from every step, you can instead read the value only "
-    "when you log (`if step % 100 == 0`). The gain is largest on an accelerator.",
+    "whatever uses their values there too. To see progress while it runs, read the value only when you log "
+    "(`if step % 100 == 0`). The gain is largest on an accelerator.",
 }
 
 

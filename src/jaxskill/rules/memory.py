@@ -27,6 +27,7 @@ from jaxskill.rules.waste import NOTE_SHARE, TAMED_WARNING_BYTES, causes_of_peak
 from jaxskill.step import STATE, Held, Step, root_of, size, total_bytes
 
 WARNING_COPY_BYTES = 20 * MIB
+MOST_OF_A_COPY = 0.9  # a donation that saves less of the copy says how much
 
 
 @rule(
@@ -41,9 +42,12 @@ def missed_donation(evidence: Evidence) -> Verdicts:
     """A big argument is replaced by the result on every call, but is not donated, so each call writes a second copy.
 
     It is reported only when the result is fed back as that argument, and the old array is then freed without being read
-    or passed on. An array that you keep, or use after the call, could not be donated. It is a `warning` from 20 MiB and
-    three calls. It also reports a donated argument that no result can reuse, and (as an `error`) a crash from using an
-    array after donating it. With `--target` no call is seen, so any state that a result replaces counts.
+    or passed on. An array that you keep, or use after the call, could not be donated. It is a `warning` from three
+    calls and a saving of 20 MiB. On one device, the saving leaves out what would then need room of its own, such as
+    the gradient of the largest layer, or a copy of the field that a stencil reads.
+
+    It also reports a donated argument that no result can reuse, and (as an `error`) a crash from using an array after
+    donating it. With `--target` no call is seen, so any state that a result replaces counts.
     """
     if evidence.is_only_compiled:
         yield from filter(None, (_undonated_state(evidence, step) for step in evidence.steps))
@@ -63,10 +67,11 @@ def missed_donation(evidence: Evidence) -> Verdicts:
         )
     seen = set()
     for function in evidence.donation.functions:
-        if (found := _undonated(function)) and found.at not in seen:
+        step = next((one for one in evidence.steps if one.saved.name == function.name), None)
+        if (found := _undonated(function, step)) and found.at not in seen:
             seen.add(found.at)
             found.subject = function.name
-            needed = next((one.saved.needed_bytes for one in evidence.steps if one.saved.name == function.name), None)
+            needed = step.saved.needed_bytes if step else None
             found.step_share = min(1, (found.memory_bytes or 0) / needed) if needed else None
             yield found
 
@@ -121,7 +126,7 @@ def _is_spare(argument: LargeArgument) -> bool:
     return replaced and not (argument.donated or argument.kept or argument.used_later)
 
 
-def _undonated(function: LargeFunction) -> Found | None:
+def _undonated(function: LargeFunction, step: Step | None) -> Found | None:
     spare = [argument for argument in function.arguments if _is_spare(argument)]
     useless = [one for one in function.arguments if one.donated and one.matched_bytes < one.bytes / 2]
     copied = min(function.free_bytes, sum(argument.matched_bytes for argument in spare))
@@ -152,14 +157,20 @@ def _undonated(function: LargeFunction) -> Found | None:
             fix += f" Stop donating {wrong}."
         if any(argument.first_kept for argument in spare):
             fix += " Something still refers to the initial value, which donation will delete."
+        # The compiled step counts the bytes of one device, and `copied` may count those of all.
+        most = step.most_saved_by_donation if step and step.saved.devices == 1 else None
+        saved = copied if most is None else min(copied, most)
+        if saved < MOST_OF_A_COPY * copied:
+            gain = f"only about {show_bytes(saved)}" if saved else "no memory"
+            message += f" Donating saves {gain}, since a temporary would take that room."
         return Found(
-            "warning" if copied >= WARNING_COPY_BYTES else "note",
+            "warning" if saved >= WARNING_COPY_BYTES else "note",
             at,
             message,
             fix,
             details,
             related,
-            memory_bytes=copied,
+            memory_bytes=saved,
         )
     if (wasted := sum(argument.bytes for argument in useless)) >= Floors.DONATION_BYTES:
         message = (

@@ -49,7 +49,7 @@ def live_equations(jaxpr: Any, *, with_effects: bool = False) -> list[Any]:
 
 
 def lossy_differences(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Subtractions like Adam's `1 - b ** t`, of which all operands stem from Python numbers among these flat arguments.
+    """The user's subtractions like `1 - b ** t`, whose operands stem from Python numbers among these flat arguments.
 
     Python computes those in float64. In float32 they lose enough digits to move a result by far more than one rounding.
     """
@@ -58,7 +58,7 @@ def lossy_differences(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
     powers: set[Any] = set()  # and what is computed from them
     for equation in body.eqns:
         name, operands = equation.primitive.name, {atom for atom in equation.invars if not is_literal(atom)}
-        if name in _PYTHONS_OPERATORS and operands <= numbers:
+        if name in _PYTHONS_OPERATORS and operands and operands <= numbers and written_by_user(equation):
             numbers.update(equation.outvars)
             if name in _POWERS or operands & powers:
                 powers.update(equation.outvars)

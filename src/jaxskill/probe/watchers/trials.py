@@ -315,6 +315,7 @@ class _Variables:
             self.changes += _changes(self.scope, self.describe({}))
         self._recent = _changes(self.scope, kept[-2])
         self._assigned = {name for loop in statement.loops[:1] for name in _assigned(loop)}
+        self._assigned -= _constants(statement.function or statement.holders[0])
         self.changes += self._possible_changes(statement)
 
     def _possible_changes(self, statement: Statement) -> Iterator[Path]:
@@ -393,6 +394,16 @@ def _changes(new: Scope, old: Scope) -> list[Path]:
 
 def _assigned(node: Any) -> list[str]:
     return _names(node, ast.Store) + [function.name for function in _nodes(node, ast.FunctionDef)]
+
+
+@functools.cache
+def _constants(holder: Any) -> frozenset[str]:
+    """The names that are only ever given one literal, such as a size that a loop sets again in each turn."""
+    bindings = Counter([*_assigned(holder), *(argument.arg for argument in _nodes(holder, ast.arg))])
+    shared = {name for node in _nodes(holder, (ast.Global, ast.Nonlocal)) for name in node.names}
+    of_literals = (node for node in _nodes(holder, ast.Assign) if isinstance(node.value, ast.Constant))
+    named = (node.targets[0].id for node in of_literals if isinstance(node.targets[0], ast.Name))
+    return frozenset(name for name in named if bindings[name] == 1) - shared
 
 
 def _is_function(described: scopes.Copy) -> bool:
