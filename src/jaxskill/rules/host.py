@@ -29,6 +29,17 @@ from jaxskill.rules.evidence import (
 MIN_S = 0.2
 
 
+def _fix_for_list(element_type: str) -> str:
+    if element_type == "Array":
+        return (
+            "Make those values in one call, with `jax.vmap` or `jax.lax.scan`, or fetch them with `jax.device_get` "
+            "and use NumPy."
+        )
+    if element_type == "Tracer":  # which NumPy cannot convert
+        return "Make those values as one array: with operations on whole arrays, `jax.vmap` or `jax.lax.scan`."
+    return "Convert it with NumPy first, as in `jnp.asarray(np.asarray(values))`, or keep the data in a NumPy array."
+
+
 @rule("list-to-array", order=17, cost=True, reads=["time"], explains=["eager-dispatch", "recompile", "host-bound"])
 def list_to_array(evidence: Evidence) -> Verdicts:
     """`jnp.array`, `jnp.asarray` or `jax.device_put` is given a long Python list, and inspects it element by element.
@@ -46,15 +57,8 @@ def list_to_array(evidence: Evidence) -> Verdicts:
         return
     lines = [line for line, _ in by_line(parts)]
     worst = lists[lines[0]]
-    fix = "Convert it with NumPy first, as in `jnp.asarray(np.asarray(values))`, or keep the data in a NumPy array."
-    if worst.element_type == "Array":
-        fix = (
-            "Make those values in one call, with `jax.vmap` or `jax.lax.scan`, or fetch them with `jax.device_get` "
-            "and use NumPy."
-        )
-    elif worst.element_type == "Tracer":  # which NumPy cannot convert
-        fix = "Make those values as one array: with operations on whole arrays, `jax.vmap` or `jax.lax.scan`."
-    if alike := [line for line in lines[1:] if lists[line].element_type == worst.element_type]:
+    fix = _fix_for_list(worst.element_type)
+    if alike := [line for line in lines[1:] if _fix_for_list(lists[line].element_type) == fix]:
         fix += f" Do the same at {', '.join(map(where, alike))}."
     stack = next(part.stack for part in parts if part.stack[0] == worst.at)
     yield Found(

@@ -427,6 +427,27 @@ def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame | None) -
     return None
 
 
+def _unjitted_vmap(evidence: Evidence, stack: Stack) -> Frame | None:
+    """An operation has no jaxpr to show its transformations, so the `vmap` must name the function that it led to."""
+    for called, caller in reversed(list(itertools.pairwise(stack))):
+        vmap = evidence.sources.transformed_at(caller, "vmap")
+        calls = (node for node in evidence.sources.around(vmap) if isinstance(node, ast.Call))
+        mapped = (ast.unparse(call) for call in calls if ast.unparse(call.func).endswith("vmap"))
+        if any(called.function.strip("<>") in re.findall(r"\w+", text) for text in mapped):
+            return vmap
+    return None
+
+
+def _fix_for_vmap(vmap: Frame, biggest: _Temporary) -> str:
+    fix = (
+        f"The `vmap` at {where(vmap)} makes it for all items at once. Use `jax.lax.map(f, xs, batch_size=...)` in its "
+        "place, with a batch of about a tenth of the items, and close over what is not mapped."
+    )
+    if biggest.saved:
+        fix += " If the gradient is taken around that map, and not inside `f`, put `jax.checkpoint` on `f`."
+    return fix
+
+
 def _temporary_fix(evidence: Evidence, biggest: _Temporary, at: Frame | None) -> str:
     if biggest.type.startswith("u32["):  # which JAX may make in a loop of its own
         return "Random numbers are made from such arrays of bits. Draw and use them in chunks, with `jax.lax.map`."
@@ -439,14 +460,10 @@ def _temporary_fix(evidence: Evidence, biggest: _Temporary, at: Frame | None) ->
         return (
             "The scan stacks it, turn by turn. Carry only what is needed afterwards, such as a sum or the last value."
         )
-    checkpoint = " The backward pass needs it too, so put `jax.checkpoint` on the function for one chunk."
     if vmap := _outermost_vmap(evidence, biggest, at):
-        return (
-            f"The `vmap` at {where(vmap)} makes it for all items at once. Use `jax.lax.map(f, xs, batch_size=...)` "
-            f"there, and close over what is not mapped.{checkpoint if biggest.saved else ''}"
-        )
+        return _fix_for_vmap(vmap, biggest)
     if biggest.saved:
-        return f"{_IN_CHUNKS}.{checkpoint}"
+        return f"{_IN_CHUNKS}. The backward pass needs it too, so put `jax.checkpoint` on the function for one chunk."
     if biggest.primitive == "dot_general":
         return f"{_IN_CHUNKS}, reducing each chunk before the next, or reorder the products so that it is never formed."
     return f"{_IN_CHUNKS}, or rewrite the expression as a matmul or `einsum` so that it is never formed."
@@ -464,13 +481,17 @@ def _large_temporary(evidence: Evidence, program: CompiledProgram) -> Found | No
     differentiating = {one.stack[0][:2] for one in evidence.learning.differentiations if one.stack}
     if biggest.primitive != "scan" and any(frame[:2] in differentiating for frame in biggest.stack[1:]):
         biggest = replace(biggest, saved=True)  # chunks alone would all be saved
+    fix = _temporary_fix(evidence, biggest, at)
+    if eager and (vmap := _unjitted_vmap(evidence, program.stack)):
+        fix = _fix_for_vmap(vmap, biggest)
+    elif eager:
+        fix = f"Put the whole expression under `jax.jit`, which may fuse it away. Otherwise: {fix}"
     return Found(
         "warning" if biggest.bytes >= MIN_DEVICE_SHARE * (program.limit_bytes or 0) else "note",
         at,
         f"`{evidence.sources.code(at)}`, {holder}, makes a temporary {biggest.type} of "
         f"{show_bytes(biggest.bytes)} from inputs of {show_bytes(program.argument_bytes)}.",
-        ("Put the whole expression under `jax.jit`, which may fuse it away. Otherwise: " if eager else "")
-        + _temporary_fix(evidence, biggest, at),
+        fix,
         {
             "function": None if eager else program.name,
             "cause": None,
