@@ -248,6 +248,7 @@ def measure_diagnose(folder):
     yield twins(folder)
     yield steady_step(folder)
     yield from many_leaves(folder)
+    yield long_run(folder)
     yield merging(folder)
 
 
@@ -310,6 +311,23 @@ def many_leaves(folder):
     yield Result("CPU time of a step with 5,000 leaves under diagnose", ratio, at_most=1.3)
     extra = statistics.median(seen[1] - alone[1] for alone, seen in pairs) / 1e6
     yield Result("MB more for a step with 5,000 leaves", extra, at_most=100)
+
+
+MANY_STEPS = """
+import sys, jax, jax.numpy as jnp
+step, x = jax.jit(lambda x: x / 2 + 1), jnp.ones(4)
+for _ in range(int(sys.argv[1])):
+    x = step(x)
+print(x)
+"""
+
+
+def long_run(folder):
+    (folder / "steps.py").write_text(MANY_STEPS)
+    short, long = (
+        reply("diagnose", "steps.py", steps, cwd=folder)["program"]["peak_rss_bytes"] for steps in ("100000", "1000000")
+    )
+    return Result("memory over a million steps, against 100,000", long / short, at_most=1.05)
 
 
 def merging(folder):
