@@ -389,7 +389,7 @@ class Watch:
         self._started = True
 
     def _wait_for_the_cpu(self) -> None:
-        """Plain Python waits for queued work when it frees the CPU backend, which the watchers' threads keep alive.
+        """Plain Python waits for queued work when it frees the CPU backend, but a watched process may never free it.
 
         Without this wait, the process may free the code of a matrix product that is still running, and crash.
         """

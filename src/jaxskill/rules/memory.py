@@ -67,7 +67,8 @@ def missed_donation(evidence: Evidence) -> Verdicts:
         )
     seen = set()
     for function in evidence.donation.functions:
-        step = next((one for one in evidence.steps if one.saved.name == function.name), None)
+        namesakes = (one for one in evidence.steps if one.saved.name == function.name)
+        step = next((one for one in namesakes if one.saved.source == function.source), None)
         if (found := _undonated(function, step)) and found.at not in seen:
             seen.add(found.at)
             found.subject = function.name
