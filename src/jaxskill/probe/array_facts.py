@@ -520,10 +520,6 @@ class Census:
     def __init__(self) -> None:
         self._buffers: dict[int, tuple[weakref.ref[Any], tuple[Buffer, ...], Facts | None]] = {}
 
-    @staticmethod
-    def live() -> list[Any]:
-        return [array for backend in internals.started_backends() for array in backend.live_arrays()]
-
     def has_news(self, live: list[Any]) -> bool:
         """Whether any of these arrays has not been counted before."""
         return not all(map(self._buffers.__contains__, map(id, live)))
@@ -565,7 +561,7 @@ class Census:
                 counted.update(buffers)
                 listed.add(id(stored))
             rows.append((array, facts))
-        for array in sorted(self.live(), key=lambda array: -len(self.buffers(array))):
+        for array in sorted(internals.live_arrays(), key=lambda array: -len(self.buffers(array))):
             buffers = self.buffers(array)
             if id(array) not in listed and not array.is_deleted() and not (buffers and counted.issuperset(buffers)):
                 counted.update(buffers)

@@ -416,13 +416,13 @@ def _biggest(evidence: Evidence, program: CompiledProgram) -> _Temporary | None:
     return None
 
 
-def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame | None) -> Frame | None:
+def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame) -> Frame | None:
     """The line of the `vmap` that made a temporary for all of its items at once, if the source shows one."""
     elements = math.prod(map(int, re.findall(r"\d+", biggest.type.partition("[")[2].partition("]")[0])))
     for graph in (step.graph for step in evidence.steps):
         for index, node in enumerate(graph.nodes):
             line = graph.line(index)
-            if at and line and line[:2] == at[:2] and size(node) == elements and "vmap" in graph.scopes(index):
+            if line and line[:2] == at[:2] and size(node) == elements and "vmap" in graph.scopes(index):
                 applied = (evidence.sources.transformed_at(frame, "vmap") for frame in reversed(graph.stack(index)))
                 return next(filter(None, applied), None)
     return None
@@ -461,7 +461,7 @@ def _temporary_fix(evidence: Evidence, biggest: _Temporary, at: Frame | None) ->
         return (
             "The scan stacks it, turn by turn. Carry only what is needed afterwards, such as a sum or the last value."
         )
-    if vmap := _outermost_vmap(evidence, biggest, at):
+    if at and (vmap := _outermost_vmap(evidence, biggest, at)):
         return _fix_for_vmap(vmap, biggest)
     if biggest.saved:
         return f"{_IN_CHUNKS}. The backward pass needs it too, so put `jax.checkpoint` on the function for one chunk."
@@ -482,11 +482,11 @@ def _large_temporary(evidence: Evidence, program: CompiledProgram) -> Found | No
     differentiating = {one.stack[0][:2] for one in evidence.learning.differentiations if one.stack}
     if biggest.primitive != "scan" and any(frame[:2] in differentiating for frame in biggest.stack[1:]):
         biggest = replace(biggest, saved=True)  # chunks alone would all be saved
-    fix = _temporary_fix(evidence, biggest, at)
     if eager and (vmap := _unjitted_vmap(evidence, program.stack)):
         fix = _fix_for_vmap(vmap, biggest)
-    elif eager:
-        fix = f"Put the whole expression under `jax.jit`, which may fuse it away. Otherwise: {fix}"
+    else:
+        first_try = "Put the whole expression under `jax.jit`, which may fuse it away. Otherwise: " if eager else ""
+        fix = first_try + _temporary_fix(evidence, biggest, at)
     return Found(
         "warning" if biggest.bytes >= MIN_DEVICE_SHARE * (program.limit_bytes or 0) else "note",
         at,
@@ -634,10 +634,9 @@ def _stored_values(statement: ast.stmt) -> list[ast.expr]:
     """What a statement appends to a container or sets as its item, with tuples, lists and dictionaries opened."""
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(attr="append"), [value])) | ast.Assign([ast.Subscript()], value):
-            is_literal = isinstance(value, (ast.Tuple, ast.List, ast.Dict))
-            return (
-                [part for part in ast.iter_child_nodes(value) if isinstance(part, ast.expr)] if is_literal else [value]
-            )
+            if isinstance(value, (ast.Tuple, ast.List, ast.Dict)):
+                return [part for part in ast.iter_child_nodes(value) if isinstance(part, ast.expr)]
+            return [value]
     return []
 
 

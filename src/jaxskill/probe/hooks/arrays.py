@@ -67,10 +67,9 @@ def is_pending(value: Any) -> bool:
 
 def wait_for_live_arrays() -> None:
     """An error in the work for one of them is left for the program to meet."""
-    for backend in internals.started_backends():
-        for array in filter(is_pending, backend.live_arrays()):
-            with contextlib.suppress(Exception):
-                array.block_until_ready()
+    for array in filter(is_pending, internals.live_arrays()):
+        with contextlib.suppress(Exception):
+            array.block_until_ready()
 
 
 def is_held(array: Any) -> bool:

@@ -46,6 +46,11 @@ def backend_started() -> bool:
     return bool(started_backends())
 
 
+def live_arrays() -> list[Any]:
+    """Of every backend that has started, with the arrays that the probe holds."""
+    return [array for backend in started_backends() for array in backend.live_arrays()]
+
+
 # Tracing
 
 

@@ -234,7 +234,7 @@ class AtPeak:
             with self.session.guard("arrays"):
                 if traced:
                     self.name_late(frame)
-                live = self.census.live()
+                live = internals.live_arrays()
                 if not self.census.has_news(live):
                     return False
                 total = self.census.device_bytes(live)

@@ -492,7 +492,7 @@ def _other_arrays(arguments: Sequence[Any]) -> dict[Frame | None, int]:
     stored = (internals.storage(internals.ref_contents(leaf)) for leaf in arguments)
     counted = {buffer for one in stored if type(one) is internals.array_class() for buffer in census.buffers(one)}
     found: dict[Frame | None, int] = {}
-    for array in census.live():
+    for array in internals.live_arrays():
         new = [buffer for buffer in census.buffers(array) if buffer not in counted and buffer.device == first]
         counted.update(new)
         at = next(iter(internals.made_at(array)), None)
