@@ -248,6 +248,16 @@ def test_a_single_long_call_is_profiled(cli):
     assert "estimated" not in row
 
 
+@pytest.mark.slow
+def test_a_window_on_the_last_moments_of_a_call_does_not_stand_for_all_of_it(cli):
+    folder = cli.folder / account(cli, "ends_with_a_slice.py")["run_folder"]
+    state = json.loads((folder / "device.state.json").read_text())
+    (window,) = state["windows"]  # It opened during the sort, so it saw only the slice.
+    window["covered_s"] = 1e-6
+    (folder / "device.state.json").write_text(json.dumps(state))
+    assert causes(cli("diagnose", folder)) == marks(cli)
+
+
 @pytest.mark.probe
 @pytest.mark.slow
 def test_compile_time_goes_to_the_line_that_made_the_equations(cli):

@@ -37,6 +37,7 @@ from jaxskill.rules.stuck import MPI_CALL, PEER_FILES
 SECONDS, MAX_SECONDS = 3, 600
 SAMPLES_PER_S = 100
 SPY_PATIENCE_S = 30
+LOOKS_AT_VARIABLES = 5  # after the sample. In a single look, a loop's counter may happen to be back where it was.
 # While JAX waits for the device, it wakes this often to look for Ctrl-C. Any other rhythm is calls that end.
 JAX_WAKES_EVERY_S = 0.2
 WAKE_POLL_S, WAKE_JITTER_S = 0.005, 0.03
@@ -72,7 +73,7 @@ def sample(pid: int, seconds: float | None, out: str | None, remarks: Remarks) -
     sources = Sources(run)
     samples = _follow_work(main, [stacks for stacks in threads if stacks is not main], sources)
     try:
-        has_moved = spy.variables() != variables_before
+        has_moved = any(spy.variables() != variables_before for _ in range(LOOKS_AT_VARIABLES))
     except Failure:
         has_moved = True
         remarks.warn("partial-run", f"Process {pid} ended while it was being sampled.")

@@ -193,6 +193,13 @@ class _Profile:
     ops: Counter[_Target] = field(default_factory=Counter)  # seconds
     calls: list[tuple[float, float]] = field(default_factory=list)  # each one's length, and its part with no op running
 
+    def stands_for_s(self, call_s: float) -> float:
+        """The blocked time that its ops must explain. Only in a loop is a part of a call like the rest of it."""
+        may_be_looping = any(
+            one.instruction is None or one.is_opaque or _is_in_loop(one.instruction) for one in self.ops
+        )
+        return self.window.covered_s if may_be_looping else max(self.window.covered_s, call_s)
+
 
 class Pricer:
     def __init__(self, run: runs.Run, works: Sequence[Work]) -> None:
@@ -238,8 +245,8 @@ class Pricer:
     def spread(self, work: Work, seconds: float, steady_s: float, blocked_s: float) -> bool:
         """Charge the device time that was put down to one call site. False when it had to be estimated."""
         profiles = self._profiles.get(work.number, [])
-        share = seconds / blocked_s
-        telling = [one for one in profiles if one.ops.total() > TELLING_SHARE * share * one.window.covered_s]
+        share, call_s = seconds / blocked_s, blocked_s / max(work.calls, 1)
+        telling = [one for one in profiles if one.ops.total() > TELLING_SHARE * share * one.stands_for_s(call_s)]
         if not telling:
             self._estimate(work, seconds, steady_s)
             return False
