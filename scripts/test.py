@@ -25,7 +25,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 KEPT_ENVIRONMENTS = 10  # .ci/run uses up to seven, and the rest is room for your own.
-USER_PACKAGES = ["cloudpickle", "joblib", "scipy", "time-machine"]  # The test programs import these beside JAX.
+# The test programs import these beside JAX. pyproject.toml says why one release of ml-dtypes is left out.
+USER_PACKAGES = ["cloudpickle", "joblib", "scipy", "time-machine", "ml-dtypes!=0.7.0; python_version < '3.12'"]
 
 
 def say(message: str) -> None:
