@@ -226,6 +226,23 @@ def test_a_fix_does_not_compile_a_costly_function_once_for_each_stage(cli):
     assert (finding["severity"], finding["evidence"]["fix_was_traced"]) == ("note", False)
 
 
+@pytest.mark.probe
+def test_a_fix_that_compiles_for_longer_than_it_saves_says_so(cli):
+    env = {"JAX_COMPILATION_CACHE_DIR": str(cli.folder / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cli.write("program.py", TIMED["head.py"] + TIMED["random_walk.py"])
+    folder = cli.folder / cli("diagnose", "program.py", env=env)["run_folder"]
+    assert not [file for file in (cli.folder / "cache").iterdir() if "jaxpr" in file.name]
+    assert "persistent compilation cache" not in (folder / "stderr.log").read_text()
+    state = json.loads((folder / "trials.state.json").read_text())
+    (region,) = state["regions"]
+    assert region["compile_s"] > 0
+    for compile_s, is_a_loss in [(0.001, False), (600, True)]:
+        region["compile_s"] = compile_s
+        (folder / "trials.state.json").write_text(json.dumps(state))
+        (fix,) = (row["fix"] for row in cli("diagnose", folder)["findings"] if row["kind"] == "eager-dispatch")
+        assert ("pays only in a longer run" in fix) == is_a_loss and "`jax.jit`" in fix
+
+
 @pytest.mark.slow
 def test_an_untried_fix_names_a_shape_that_depends_on_values(cli):
     findings = account(cli, "sized_by_values.py", "--check-seconds", 0)["findings"]

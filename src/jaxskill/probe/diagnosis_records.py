@@ -233,6 +233,7 @@ class Region:
     is_loop_body: bool  # all of the body of a `for` over a `range`
     lossy_lines: list[Frame] = field(default_factory=list)  # whose arithmetic on Python numbers needs float64
     jitted_calls: list[Frame] = field(default_factory=list)  # a function's definition, for each call of it
+    compile_s: float | None = None  # null if it was not compiled
 
     def holds(self, stack: Stack) -> bool:
         """Whether the work at this stack would be inside the new function."""

@@ -49,7 +49,7 @@ _PASS_ITS_CLOSURE = (
 _HIDE_PADDING = (
     "Padding silently changes whatever depends on the length, such as a mean, an `argmax`, a softmax, a solve or "
     "`x[-1]`. So pass a mask or the true length as an array, apply it in each such place, and cut the padding off the "
-    "results, also wherever else the padded array is read."
+    "results, also wherever else the padded array is read. A padded index must not update a real element."
 )
 
 

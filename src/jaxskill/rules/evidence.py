@@ -290,7 +290,7 @@ class Evidence:
                 "only once."
             )
         if stores:
-            cautions += f" Pass in and return {listed(stores, MAX_CAUTIONS)}: under `jit`, assigning to it is lost."
+            cautions += f" Pass in and return {listed(stores, MAX_STORES)}: under `jit`, assigning to it is lost."
         return cautions
 
     def on_same_target(self, step: Suggestion) -> list[Suggestion]:
@@ -333,7 +333,7 @@ MAX_FILE_BYTES = 2 << 20
 MAX_CODE_LETTERS = 100
 _IGNORE = re.compile(r"#\s*jaxskill:\s*ignore(?:\[([^\]]*)\])?")
 TIMER_LINES = 3
-MAX_CAUTIONS = 5
+MAX_CAUTIONS, MAX_STORES = 5, 20
 _TIMER = re.compile(r"perf_counter|timeit|time\.time|block_until_ready")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPING_CALL = re.compile(r"map|((functools|ft)\.)?reduce|((itertools|it)\.)?(accumulate|starmap)")
@@ -377,7 +377,9 @@ class Sources:
 
     def code(self, frame: Frame | None) -> str:
         """The line without its comment, short enough for a sentence."""
-        text = re.sub(r"\s+#.*", "", self.line(frame))
+        text = _without_comment(self.line(frame))
+        if frame and text.startswith((")", "]")) and (statement := self.own_statement(frame)):
+            text = f"{_without_comment(self.line(frame._replace(line=statement.lineno)))}...{text}"
         text += "...)" if text.endswith("(") else ""
         return text if len(text) <= MAX_CODE_LETTERS else f"{text[: MAX_CODE_LETTERS - 3]}..."
 
@@ -756,6 +758,10 @@ def _read(file: str) -> str:
             return source.read()
     except (OSError, SyntaxError, ValueError, LookupError, TypeError):
         return ""
+
+
+def _without_comment(line: str) -> str:
+    return re.sub(r"\s+#.*", "", line)
 
 
 def _line(text: str, number: int | None) -> str:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeGuard, TypeVar
 
-from jaxskill.answer import where
+from jaxskill.answer import show_ms, where
 from jaxskill.probe.diagnosis_records import TRIALS, JitObstacle, JitObstacleKind, Region
 from jaxskill.probe.frames import Frame, Stack
 from jaxskill.probe.records import CallSite, ReadSite
@@ -64,9 +64,11 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
 
     The fix names up to three places to put under `jit`, with their arguments and results. `evidence.fix_was_traced`
     says that just those functions were traced when the program had ended, and that they froze nothing which was seen to
-    change. They were not compiled or timed, so prove the gain with `compare`. Where `jit` refuses a line, the fix says
-    why. The finding is weighed by what its fix saves, but stays a `warning` from a fifth of the run. Operations that a
-    plotting library makes get a `note`. [slow.md](slow.md#how-the-advice-to-jit-is-tried) has the trial's limits.
+    change. Small ones were also compiled. One that took longer to compile than it would save is left out, and if no
+    other is left, the fix says so. None was run, so prove the gain with `compare`. Where `jit` refuses a line, the fix
+    says why. The finding is weighed by what its fix saves, but stays a `warning` from a fifth of the run. Operations
+    that a plotting library makes get a `note`.
+    [slow.md](slow.md#how-the-advice-to-jit-is-tried) has the trial's limits.
     """
     groups: dict[Loop | Frame, list[CallSite]] = {}
     if evidence.calls and not evidence.calls.jit_disabled:
@@ -169,10 +171,10 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
     elif without_jit := _fix_without_jit(evidence, at, loop, ops, is_beside_step=is_plumbing):
         fix = without_jit
     else:
-        fix, saving, is_tried = _plan(evidence, at, loop, ops, _on_host(parts))
+        fix, saving, is_tried = _plan(evidence, at, loop, ops, _on_host(parts), seconds)
         if loop and saving < SMALL_SAVING and (with_numpy := _fix_for_filling(at, ops)):
             fix, saving, is_tried = with_numpy, 1.0, False
-        elif loop and step and is_plumbing and not is_tried:
+        elif loop and step and is_plumbing and not is_tried and not _is_for_its_effect(evidence, at):
             fix, saving = _fix_for_feeding(evidence, at, step), 1.0
     if 0 < saving < MOST_OPS:
         message += f". The fix saves about {saving:.0%} of that"
@@ -283,6 +285,11 @@ def _fix_without_jit(
     return None
 
 
+def _is_for_its_effect(evidence: Evidence, at: Frame) -> bool:
+    """Whether the statement is a bare call, such as an `append`, which cannot move into a jitted function."""
+    return isinstance(evidence.sources.own_statement(at), ast.Expr)
+
+
 def _fix_for_feeding(evidence: Evidence, at: Frame, step: CallSite) -> str:
     """For a line that makes the keys or the batch for a jitted step, where no trial has found a region."""
     return (
@@ -383,12 +390,14 @@ def _variables(root: ast.AST, context: type[ast.expr_context]) -> set[str]:
 
 MAX_REGIONS = 3
 MIN_REGION_SHARE = 0.1  # of the cost
+RARE_SHARE = 0.05  # of a region's operations. Sites that share a count, and have fewer, do not run in each turn.
 SMALL_SAVING = 0.5  # a fix that saves less of the cost also says what is in the way
 WELL_SAMPLED_S = 0.5  # from this much sampled time, it weighs as much as the number of operations
 # A new function costs about as much to compile as its operations did one by one. Beyond this many, they mostly repeat.
 FREE_OPS, COMPILE_S_PER_OP = 300, 0.002
 DISPATCH_S = 5e-5  # a generous time for one call with a few arguments
 INNER_LOOP_SHARE = 0.2  # of the operations beneath a line
+LOSING_SHARE = 0.03  # of the run, by which compiling must exceed a saving before the fix is taken to be a loss
 MAX_OBSTACLES = 2
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
@@ -411,7 +420,9 @@ class _Plan(NamedTuple):
     is_tried: bool = False
 
 
-def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite], samples: list[Spent]) -> _Plan:
+def _plan(
+    evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite], samples: list[Spent], cost_s: float
+) -> _Plan:
     """`samples` is the host's time for the operations. Their number is exact, but misses what each one takes."""
     count, seconds = _count(ops), total(samples)[0]
     time_weight = min(0.5, seconds / (2 * WELL_SAMPLED_S))
@@ -422,7 +433,7 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
     savings = []
     for region in reversed(evidence.trials.regions):  # one that was found later may hold an earlier one
         counts = [site.count for site in ops if region.holds(site.stack)]
-        turns = min(statistics.multimode(counts), default=0)  # most of its sites run once in each turn
+        turns = _turns(counts)
         part = _part_of_its_statement(region, turns, sum(counts))
         held = part * sum(share for stack, share in shares if region.holds(stack))
         calls_left = _share_left(region, turns, samples)
@@ -430,7 +441,12 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
         savings.append((max(0.0, held * (1 - calls_left) - compile_s / (seconds or compile_s or 1)), region))
         shares = [(stack, share * (1 - part) if region.holds(stack) else share) for stack, share in shares]
     savings.sort(key=lambda pair: -pair[0])
-    chosen = [pair for pair in savings[:MAX_REGIONS] if pair[0] >= MIN_REGION_SHARE]
+    candidates = [pair for pair in savings[:MAX_REGIONS] if pair[0] >= MIN_REGION_SHARE]
+    chosen = [(share, region) for share, region in candidates if not _is_a_loss(evidence, region, share * cost_s)]
+    if candidates and not chosen:
+        _, best = candidates[0]
+        warning = f"Compiling that took {show_ms(1e3 * (best.compile_s or 0))}, so it pays only in a longer run."
+        return _Plan(f"{_advice(best)} {warning}", saving=0.0, is_tried=True)
     saving, fixes = sum(share for share, _ in chosen), [_advice(region) for _, region in chosen]
     fix = " ".join(f"({number}) {one}" for number, one in enumerate(fixes, 1)) if fixes[1:] else "".join(fixes)
     obstacles = _costliest_obstacles(evidence, loop, shares) if saving < SMALL_SAVING else []
@@ -447,6 +463,18 @@ def _plan(evidence: Evidence, at: Frame, loop: Loop | None, ops: list[CallSite],
         return _Plan(fix, saving, bool(chosen))
     gains_little = any(region.holds(site.stack) for region in evidence.trials.regions for site in ops)
     return _untried_plan(evidence, at, ops, loop is not None or gains_little)
+
+
+def _turns(counts: list[int]) -> int:
+    """How often a region ran, from the counts of its sites. Most run once in each turn, and some only in the first."""
+    usual = [count for count in counts if count * counts.count(count) >= RARE_SHARE * sum(counts)]
+    return min(statistics.multimode(usual or counts), default=0)
+
+
+def _is_a_loss(evidence: Evidence, region: Region, saved_s: float) -> bool:
+    """Whether the new function took longer to compile than it saves, with the compilations that it replaces."""
+    compiling = (part for part in evidence.account.parts if part.activity == "compile" and region.holds(part.stack))
+    return (region.compile_s or 0) > saved_s + total(compiling)[0] + LOSING_SHARE * evidence.wall_s
 
 
 def _added_compile_s(evidence: Evidence, region: Region) -> float:

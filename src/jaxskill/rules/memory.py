@@ -198,9 +198,14 @@ SCALAR_BYTES = 64  # an input up to this size is a setting rather than data
 GROWTH_RANGE = (0.6, 4.0)  # of the process, against a value that XLA does not count, for the one to explain the other
 MAX_REQUESTS, ROUNDED_UP = 8, 1.05  # a step asks for its memory in a few large parts, and the message rounds them
 PEAK_ROWS_IN_FINDING = 10
+MAX_NEXT_LARGEST = 3
 NEGLIGIBLE_SHARE = 1e-3  # of a request that failed
 
 _IN_CHUNKS = "Work through its largest axis in chunks (`jax.lax.map(f, xs, batch_size=...)` or `scan`)"
+_FUSE_IT = (
+    "Put this line, and those that reduce its result, in one function under `jax.jit` that returns only the smaller "
+    "arrays. XLA may then fuse it away. If the peak does not fall: "
+)
 
 
 @rule(
@@ -228,7 +233,8 @@ def large_intermediate(evidence: Evidence) -> Verdicts:
     | `null` | Temporaries of one size, 8 times the arguments and results (4 for a `note`) | Chunks, or a matmul |
 
     A known cause is a `note` from 20% of what its step needs. It is a `warning` from 96 MiB and 40% of the program's
-    peak, or from a tenth of the device. An un-jitted operation's short-lived result is judged too.
+    peak, or from a tenth of the device. An un-jitted operation's short-lived result is judged too. The largest of those
+    is reported, and names the next ones.
 
     After an out-of-memory crash, or for a step that does not fit its `--target`, it is an `error`, and `evidence.peak`
     splits the need as `fit` does. If the function never compiled, the size is an estimate from before fusion.
@@ -247,16 +253,27 @@ def large_intermediate(evidence: Evidence) -> Verdicts:
     names = {item.evidence["function"] for item in found}
     found += filter(None, (_large_family(evidence, step) for step in evidence.steps if step.saved.name not in names))
     found.sort(key=lambda item: -(item.memory_bytes or 0))
+    unjitted = [item for item in found if item.evidence["function"] is None]
+    if unjitted:
+        _name_next_largest(*unjitted)
     seen: set[object] = set()
     for item in found:
-        # The second is for the un-jitted steps of one expression.
-        same = (
-            str(item.at),
-            ((item.evidence["function"], item.evidence["cause"]) if item.evidence["function"] else item.memory_bytes),
-        )
+        same = (str(item.at), (item.evidence["function"], item.evidence["cause"]))
         if not seen.intersection(same):
             seen.update(same)
             yield item
+
+
+def _name_next_largest(largest: Found, *others: Found) -> None:
+    """Un-jitted temporaries come and go, so only the largest gets a finding. The next then sets the peak."""
+    sizes: dict[Frame, int] = {}
+    for other in others:
+        if other.at and other.at != largest.at:
+            sizes.setdefault(other.at, other.memory_bytes or 0)
+    if named := list(sizes)[:MAX_NEXT_LARGEST]:
+        places = ", ".join(f"{where(line)} ({show_bytes(sizes[line])})" for line in named)
+        largest.fix += f" The peak falls only as far as the next largest un-jitted temporaries allow: {places}."
+        largest.related = [*named, *largest.related]
 
 
 def _avoidable(evidence: Evidence, step: Step) -> Iterator[Found]:
@@ -416,9 +433,13 @@ def _biggest(evidence: Evidence, program: CompiledProgram) -> _Temporary | None:
     return None
 
 
+def _shape(temporary: _Temporary) -> list[int]:
+    return list(map(int, re.findall(r"\d+", temporary.type.partition("[")[2].partition("]")[0])))
+
+
 def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame) -> Frame | None:
     """The line of the `vmap` that made a temporary for all of its items at once, if the source shows one."""
-    elements = math.prod(map(int, re.findall(r"\d+", biggest.type.partition("[")[2].partition("]")[0])))
+    elements = math.prod(_shape(biggest))
     for graph in (step.graph for step in evidence.steps):
         for index, node in enumerate(graph.nodes):
             line = graph.line(index)
@@ -442,7 +463,8 @@ def _unjitted_vmap(evidence: Evidence, stack: Stack) -> Frame | None:
 def _fix_for_vmap(vmap: Frame, biggest: _Temporary) -> str:
     fix = (
         f"The `vmap` at {where(vmap)} makes it for all items at once. Use `jax.lax.map(f, xs, batch_size=...)` in its "
-        "place, with a batch of about a tenth of the items, and close over what is not mapped."
+        "place, with a batch of about a tenth of the items, and close over what is not mapped. If `f` returns this "
+        "array, move the lines that reduce it into `f`."
     )
     if biggest.saved:
         fix += " If the gradient is taken around that map, and not inside `f`, put `jax.checkpoint` on `f`."
@@ -482,11 +504,11 @@ def _large_temporary(evidence: Evidence, program: CompiledProgram) -> Found | No
     differentiating = {one.stack[0][:2] for one in evidence.learning.differentiations if one.stack}
     if biggest.primitive != "scan" and any(frame[:2] in differentiating for frame in biggest.stack[1:]):
         biggest = replace(biggest, saved=True)  # chunks alone would all be saved
-    if eager and (vmap := _unjitted_vmap(evidence, program.stack)):
+    has_many_items = next(iter(_shape(biggest)), 0) > 1  # `vmap` puts their axis first
+    if eager and has_many_items and (vmap := _unjitted_vmap(evidence, program.stack)):
         fix = _fix_for_vmap(vmap, biggest)
     else:
-        first_try = "Put the whole expression under `jax.jit`, which may fuse it away. Otherwise: " if eager else ""
-        fix = first_try + _temporary_fix(evidence, biggest, at)
+        fix = (_FUSE_IT if eager else "") + _temporary_fix(evidence, biggest, at)
     return Found(
         "warning" if biggest.bytes >= MIN_DEVICE_SHARE * (program.limit_bytes or 0) else "note",
         at,

@@ -94,6 +94,15 @@ def with_constants(jaxpr: Any, values: Sequence[Any]) -> Any:
     return jaxpr.replace(consts=values)
 
 
+def as_function(jaxpr: Any) -> Any:
+    return private("core").jaxpr_as_fun(jaxpr)
+
+
+def without_storing_compilations() -> Any:
+    """A context in which nothing is added to the user's persistent compilation cache."""
+    return private("config").persistent_cache_min_compile_time_secs(math.inf)
+
+
 def argument_names(jaxpr: Any) -> Sequence[str | None]:
     return getattr(opened(jaxpr).debug_info, "arg_names", None) or ()
 

@@ -28,6 +28,14 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     return (equation for part in nested(jaxpr) for equation in opened(part).eqns)
 
 
+def inlined_equations(jaxpr: Any) -> Iterator[Any]:
+    """Like `equations`, with those of an inner function once for each call of it, as XLA compiles them."""
+    for equation in opened(jaxpr).eqns:
+        yield equation
+        for inner in internals.inner_jaxprs(equation):
+            yield from inlined_equations(inner)
+
+
 def located_equations(jaxpr: Any) -> Iterator[Any]:
     """The equations whose tracebacks can be trusted: those outside JAX's own jitted functions, which are cached."""
     for equation in opened(jaxpr).eqns:

@@ -1,8 +1,9 @@
 """Try `jit` on the code that ran op by op, so that the advice names only what it accepts, with an interface that works.
 
 Once the program has ended, the busiest statement and its neighbours become the body of a new function. That is traced,
-and neither compiled nor run, with the variables that `scopes` kept. If `jit` refuses it, or would freeze something that
-changes, the search goes on with fewer statements, then with one expression, and then inside the functions they call.
+with the variables that `scopes` kept. If `jit` refuses it, or would freeze something that changes, the search goes on
+with fewer statements, then with one expression, and then inside the functions they call. What passes is compiled, to
+see what that costs, but is never run.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ import numpy as np
 from .. import frames
 from ..diagnosis_records import TRIALS, JitObstacle, JitObstacleKind, Region, Trials
 from ..frames import Frame
-from ..hooks import events, interpreter
+from ..hooks import events, internals, interpreter
 from ..hooks.events import Bus
 from ..host import now
 from ..program import graphs
@@ -44,6 +45,7 @@ MAX_EXPRESSIONS = 6  # that are tried in one statement
 MAX_TURNS, FEW_TURNS = 100, 8  # of a loop that is unrolled: at most, and if that makes a large program
 LARGE_OPS, LARGE_CALLS = 300, 150_000  # the size of a large program, and the Python calls that tracing it takes
 MAX_LEAVES_PER_OP, FREE_LEAVES = 4, 50  # with more arguments, the call costs about as much as the operations did
+MAX_COMPILED_EQUATIONS, MAX_COMPILED_CONSTANT_BYTES = 1500, 1 << 20  # since nothing can interrupt a compilation
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _ARRAYS = (jax.Array, np.ndarray)
@@ -118,6 +120,31 @@ class _Refused(BaseException):
         self.kind, self.detail, self.line, self.at = kind, detail, line, at
 
 
+class _Passed(NamedTuple):
+    region: Region
+    jaxpr: Any
+
+
+def _is_safe_to_compile(jaxpr: Any) -> bool:
+    """XLA may fold a large constant for long, and the ranks of a job may wait for each other while they compile."""
+    beyond_limit = itertools.islice(graphs.inlined_equations(jaxpr), MAX_COMPILED_EQUATIONS, None)
+    constants = (value for part in internals.nested(jaxpr) for value in internals.constants(part).values())
+    has_large_constants = sum(map(internals.size_bytes, constants)) > MAX_COMPILED_CONSTANT_BYTES
+    return next(beyond_limit, None) is None and not has_large_constants and not internals.runtime().job
+
+
+def _time_compiling(jaxpr: Any) -> float | None:
+    """None if it fails. That says nothing about the fix, since the arguments here have lost their shardings."""
+    started = now()
+    try:
+        types = [jax.ShapeDtypeStruct(one.shape, one.dtype, weak_type=one.weak_type) for one in jaxpr.in_avals]
+        with jax.log_compiles(False), internals.without_storing_compilations():
+            jax.jit(internals.as_function(jaxpr)).lower(*types).compile()
+    except Exception:
+        return None
+    return now() - started
+
+
 # Which statements to try
 
 
@@ -152,16 +179,21 @@ class _Search:
         return None
 
     def run(self) -> None:
+        passed = []
         while statement := self.next_statement():
             self._tried.add(statement)
-            if region := self._statements_around(statement) or self._expression_in(statement):
-                self.record.regions.append(region)
-                self._loads = [load for load in self._loads if not _is_in(region, load)]
+            if found := self._statements_around(statement) or self._expression_in(statement):
+                passed.append(found)
+                self.record.regions.append(found.region)
+                self._loads = [load for load in self._loads if not _is_in(found.region, load)]
+        for region, jaxpr in passed:
+            if now() < self._deadline and _is_safe_to_compile(jaxpr):
+                region.compile_s = _time_compiling(jaxpr)
 
-    def _statements_around(self, statement: Statement) -> Region | None:
+    def _statements_around(self, statement: Statement) -> _Passed | None:
         while span := self._span(statement):
             try:
-                region = self._trial(statement, span).run()
+                passed = self._trial(statement, span).run()
             except _Refused as refusal:
                 blamed = next((node for node in span if (refusal.line or 0) in _lines(node)), span[-1])
                 is_first = blamed is span[0]
@@ -171,10 +203,10 @@ class _Search:
                     self.record.obstacles.append(JitObstacle(at, refusal.at or at, refusal.kind, refusal.detail))
             else:
                 self._kept_out.update(span)
-                return region
+                return passed
         return None
 
-    def _expression_in(self, statement: Statement) -> Region | None:
+    def _expression_in(self, statement: Statement) -> _Passed | None:
         """The part with most operations, of a statement that also prints, stores or tests the result."""
         node, found = statement.node, []
         pending = _computing_parts(getattr(node, "test", None) or getattr(node, "value", None))
@@ -188,7 +220,8 @@ class _Search:
                 pending += _parts_of(part)
                 if refusal.at:
                     self.record.obstacles.append(JitObstacle(statement.at, refusal.at, refusal.kind, refusal.detail))
-        return max((one for one in found if one.operations > 1), key=lambda one: one.operations, default=None)
+        fusing = (one for one in found if one.region.operations > 1)
+        return max(fusing, key=lambda one: one.region.operations, default=None)
 
     def _trial(self, statement: Statement, span: list[Any], expression: Any = None) -> _Trial:
         start = statement.node if expression else span[0]
@@ -620,9 +653,8 @@ class _Interface(ast.NodeTransformer):
 
 class _Traced(NamedTuple):
     jit: str  # the name of the one that suits the arguments
-    operations: int
+    jaxpr: Any
     lossy_lines: list[Frame]
-    jitted_calls: list[Frame]
 
 
 class _Trial:
@@ -651,18 +683,18 @@ class _Trial:
         self._random_states: dict[Any, bytes] = {}  # of NumPy's generators, before the trace
         self._closures: dict[tuple[scopes.Copy, str], str] = {}  # variables of callees, with a function that reads each
 
-    def run(self) -> Region:
+    def run(self) -> _Passed:
         """Raises _Refused."""
         try:
             while True:
                 known = len(self._closures)
-                region = self._attempt()
+                passed = self._attempt()
                 if len(self._closures) == known:
-                    return region
+                    return passed
         except (Exception, SystemExit, _Refused) as error:
             raise self._refusal(error) from None
 
-    def _attempt(self) -> Region:
+    def _attempt(self) -> _Passed:
         variables = _Variables(self._near, self._kept)
         local_values = variables.builder.build(variables.scope.variables)
         with variables.installed():
@@ -682,7 +714,7 @@ class _Trial:
             if any(scopes.random_state(source) != state for source, state in self._random_states.items()):
                 raise _Refused("effect", "np.random")
         self._find_frozen(interface, variables)
-        return self._region(interface, variables, results, traced)
+        return _Passed(self._region(interface, variables, results, traced), traced.jaxpr)
 
     def _check_types(self, interface: _Interface, variables: _Variables) -> None:
         """Each new shape or length would compile again. The scopes may have met an odd batch, or a few sizes."""
@@ -792,7 +824,7 @@ class _Trial:
             raise _Refused("argument", widest, self._first_line_with(widest))
         lossy = graphs.lossy_differences(jaxpr, jax.tree.leaves(traced)) if jit == "jax.jit" else []
         lossy_lines = list(dict.fromkeys(line for equation in lossy for line in graphs.stack(equation)[:1]))
-        return _Traced(jit, operations, lossy_lines, graphs.jitted_calls(jaxpr))
+        return _Traced(jit, jaxpr, lossy_lines)
 
     def _on_call(self, frame: types.FrameType) -> None:
         self._calls += 1
@@ -896,10 +928,10 @@ class _Trial:
             returns=not self._expression and isinstance(span[-1], ast.Return),
             whole_function=None if results else self._whole_function(roles),
             called=[frames.definition(code) for code in self._called if code.co_name != _TRIED],
-            operations=traced.operations,
+            operations=len(traced.jaxpr.eqns),
             is_loop_body=is_counting and span == holder.body,
             lossy_lines=traced.lossy_lines,
-            jitted_calls=traced.jitted_calls,
+            jitted_calls=graphs.jitted_calls(traced.jaxpr),
         )
 
     def _whole_function(self, roles: dict[str, str]) -> Frame | None:
