@@ -46,6 +46,7 @@ ALWAYS_WARNED_SHARE = 0.2  # of the run, however little of it a simple fix saves
 TAKING_APART = re.compile(r"_?(unstack|(dynamic_)?slice|squeeze|gather)")
 _PREPARING_AN_INDEX = re.compile(r"convert_element_type|less|lt|add|select_n|broadcast_in_dim|_broadcast_arrays")
 _FILLING = re.compile(r"_?(convert_element_type|broadcast_in_dim|stage|squeeze|scatter|concatenate|iota|reshape)")
+_COMPARING = re.compile(r"(less|greater|not)(_equal)?|equal|lt|le|gt|ge|eq|ne")
 _ASSEMBLERS = ("stack", "vstack", "hstack", "concatenate")
 
 
@@ -259,6 +260,12 @@ def _fix_without_jit(
     if builtin := next(filter(None, builtins), None):
         return f"Python's `{builtin}` takes an array apart element by element. Use the `jax.numpy` function."
     on_line = _beneath(at, ops)
+    if _is_ordering_scalars(evidence, at, on_line):
+        return (
+            f"`{sources.statement(at)}` compares JAX scalars one by one on the host, which `jit` cannot do. Give it "
+            "plain numbers: convert each array with `np.asarray` before its items are collected, or each lone scalar "
+            "with `float` when it is stored."
+        )
     if loop is None or not on_line:
         return None
     comprehensions = [node for node in sources.around(loop.at) if isinstance(node, (ast.ListComp, ast.GeneratorExp))]
@@ -283,6 +290,14 @@ def _fix_without_jit(
             return f"{where(indexing)} indexes JAX arrays. {fix_for_indexing(evidence, indexing)}"
         return fix_for_indexing(evidence, at)
     return None
+
+
+def _is_ordering_scalars(evidence: Evidence, at: Frame, on_line: list[CallSite]) -> bool:
+    """As `sorted`, `heapq` or pandas does, in a loop of its own, for a container of JAX scalars."""
+    comparisons, reads = _count(on_line), sum(site.reads for site in _beneath(at, evidence.reads.sites))
+    compares_itself = any(isinstance(node, ast.Compare) for node in evidence.sources.around(at))
+    is_all_here = bool(on_line) and all(site.stack[0][:2] == at[:2] for site in on_line)
+    return is_all_here and not compares_itself and _are_mostly(_COMPARING, on_line) and 2 * reads >= comparisons
 
 
 def _is_for_its_effect(evidence: Evidence, at: Frame) -> bool:
@@ -538,7 +553,8 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
         if inner := _loops_called_from(evidence, at, beneath):
             fix = (
                 f"Write the loop{'s' * (len(inner) > 1)} at {_places(loop.at for loop in inner)} as `jax.lax.scan`, "
-                "with all that is updated in the carry, which must start with the dtypes that it ends with. Then "
+                "with all that is updated in the carry, which must start with the dtypes that it ends with. A loop "
+                "of a few turns, as over layers, can stay as it is. Then "
                 f"put what `{statement}` calls under `{jit}`, only once, or each call would compile that loop again. "
                 "Close over the objects that it uses."
             )

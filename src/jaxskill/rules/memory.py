@@ -449,8 +449,9 @@ def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame) -> Frame
     return None
 
 
-def _unjitted_vmap(evidence: Evidence, stack: Stack) -> Frame | None:
-    """An operation has no jaxpr to show its transformations, so the `vmap` must name the function that it led to."""
+def _vmap_outside_jit(evidence: Evidence, program: CompiledProgram) -> Frame | None:
+    """No jaxpr shows such a `vmap`, so it must name the function that it led to."""
+    stack = [program.source, *program.stack] if program.kind != "op" and program.source else program.stack
     for called, caller in reversed(list(itertools.pairwise(stack))):
         vmap = evidence.sources.transformed_at(caller, "vmap")
         calls = (node for node in evidence.sources.around(vmap) if isinstance(node, ast.Call))
@@ -505,7 +506,7 @@ def _large_temporary(evidence: Evidence, program: CompiledProgram) -> Found | No
     if biggest.primitive != "scan" and any(frame[:2] in differentiating for frame in biggest.stack[1:]):
         biggest = replace(biggest, saved=True)  # chunks alone would all be saved
     has_many_items = next(iter(_shape(biggest)), 0) > 1  # `vmap` puts their axis first
-    if eager and has_many_items and (vmap := _unjitted_vmap(evidence, program.stack)):
+    if has_many_items and (vmap := _vmap_outside_jit(evidence, program)):
         fix = _fix_for_vmap(vmap, biggest)
     else:
         fix = (_FUSE_IT if eager else "") + _temporary_fix(evidence, biggest, at)

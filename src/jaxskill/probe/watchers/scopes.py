@@ -610,7 +610,8 @@ class ScopeWatcher:
         variables = describer.variables({} if is_top_level else interpreter.variables(frame))
         names = _names_at_top_level(statement) if is_top_level else names_in(frame.f_code)
         describer.add_globals(frame.f_globals, names)
-        if describer.saw_tracer:  # it runs under `grad` or `vmap`, so the `jit` belongs outside
+        # Under `grad` or `vmap`, the `jit` belongs outside. Elsewhere, a tracer is one that leaked into an object.
+        if describer.saw_tracer and any(frames.is_jax_file(one.f_code.co_filename) for one in frames.stack_from(frame)):
             self.scopes[statement], self._due[statement] = [], sys.maxsize
         else:
             kept = self.scopes.setdefault(statement, [])
