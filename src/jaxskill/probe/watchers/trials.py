@@ -92,6 +92,8 @@ class TrialWatcher:
             else:
                 with interpreter.without_writing():
                     search.run()
+                    if not self._bus.recorder.is_interrupted:  # and so about to be killed
+                        search.compile_what_passed()
                 self._record.cut_short = None
         except _OutOfTime:
             self._record.cut_short = "the time for it ran out (raise --check-seconds)"
@@ -160,6 +162,7 @@ class _Search:
         self._loads = [load for load in loads if load.site.function.kind != "jit"]  # those in no region so far
         self._least_ops = max(MIN_OPS, MIN_OPS_SHARE * sum(load.count for load in self._loads))
         self._tried: set[Statement] = set()
+        self._passed: list[_Passed] = []
         self._kept_out: set[Any] = set()  # statements that are in a region already, or that `jit` has refused
         self._starts: set[Any] = set()  # statements that could not follow those before them in one function
 
@@ -179,14 +182,15 @@ class _Search:
         return None
 
     def run(self) -> None:
-        passed = []
         while statement := self.next_statement():
             self._tried.add(statement)
             if found := self._statements_around(statement) or self._expression_in(statement):
-                passed.append(found)
+                self._passed.append(found)
                 self.record.regions.append(found.region)
                 self._loads = [load for load in self._loads if not _is_in(found.region, load)]
-        for region, jaxpr in passed:
+
+    def compile_what_passed(self) -> None:
+        for region, jaxpr in self._passed:
             if now() < self._deadline and _is_safe_to_compile(jaxpr):
                 region.compile_s = _time_compiling(jaxpr)
 
