@@ -465,10 +465,12 @@ def _plan(
     saving, fixes = sum(share for share, _ in chosen), [_advice(region) for _, region in chosen]
     fix = " ".join(f"({number}) {one}" for number, one in enumerate(fixes, 1)) if fixes[1:] else "".join(fixes)
     obstacles = _costliest_obstacles(evidence, loop, shares) if saving < SMALL_SAVING else []
-    if _loops_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
+    if inner := _loops_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
         obstacles = [one for one in obstacles if one.kind != "argument"]
     if obstacles:
         reasons = " ".join(f"{where(one.at)} {_OBSTACLES[one.kind].format(one.detail)}." for one in obstacles)
+        if inner and not any(one.kind == "long-loop" for one in obstacles):
+            reasons += f" {_advice_to_scan(inner)}"
         rewrite = f"{reasons} Then put `{evidence.sources.statement(obstacles[0].statement)}` under `jit`."
         if chosen:
             fix += f" Better still, rewrite what `jit` refuses. {rewrite}"
@@ -552,16 +554,21 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
         fix = f"Do the work of `{statement}` on whole arrays, or write the loop as `jax.lax.scan`."
         if inner := _loops_called_from(evidence, at, beneath):
             fix = (
-                f"Write the loop{'s' * (len(inner) > 1)} at {_places(loop.at for loop in inner)} as `jax.lax.scan`, "
-                "with all that is updated in the carry, which must start with the dtypes that it ends with. A loop "
-                "of a few turns, as over layers, can stay as it is. Then "
-                f"put what `{statement}` calls under `{jit}`, only once, or each call would compile that loop again. "
-                "Close over the objects that it uses."
+                f"{_advice_to_scan(inner)} Then put what `{statement}` calls under `{jit}`, only once, or each call "
+                "would compile that loop again. Close over the objects that it uses."
             )
         return _Plan(fix + caution, saving=0.0)
     fix = f"Put the code around `{statement}` in one function under `{jit}`. Pass in and return whatever changes."
     fix += caution
     return _Plan(fix + (f" This was not tried, since {cut_short}." if cut_short else ""), saving=1.0)
+
+
+def _advice_to_scan(loops: list[Loop]) -> str:
+    return (
+        f"Write the loop{'s' * (len(loops) > 1)} at {_places(loop.at for loop in loops)} as `jax.lax.scan`, with all "
+        "that is updated in the carry, which must start with the dtypes that it ends with. A loop of a few turns, as "
+        "over layers, can stay as it is."
+    )
 
 
 def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
