@@ -484,7 +484,8 @@ def _plan(
 
 def _turns(counts: list[int]) -> int:
     """How often a region ran, from the counts of its sites. Most run once in each turn, and some only in the first."""
-    usual = [count for count in counts if count * counts.count(count) >= RARE_SHARE * sum(counts)]
+    sites_by_count, fewest_operations = Counter(counts), RARE_SHARE * sum(counts)
+    usual = [count for count in counts if count * sites_by_count[count] >= fewest_operations]
     return min(statistics.multimode(usual or counts), default=0)
 
 

@@ -89,6 +89,10 @@ def constants(jaxpr: Any) -> dict[Any, Any]:
     return dict(zip(opened(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
 
 
+def constant_bytes(jaxprs: Sequence[Any]) -> int:
+    return sum(size_bytes(value) for jaxpr in jaxprs for value in constants(jaxpr).values())
+
+
 def with_constants(jaxpr: Any, values: Sequence[Any]) -> Any:
     """A ClosedJaxpr like this one, with other objects as its constants."""
     return jaxpr.replace(consts=values)

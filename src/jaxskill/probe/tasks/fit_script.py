@@ -159,8 +159,7 @@ class Step:
         self.differentiates = any(
             internals.is_backward(equation) for part in program.parts for equation in internals.opened(part).eqns
         )
-        constants = (value for part in program.parts for value in internals.constants(part).values())
-        self.constant_bytes = sum(map(internals.size_bytes, constants))
+        self.constant_bytes = internals.constant_bytes(program.parts)
 
     @property
     def mesh(self) -> Any:

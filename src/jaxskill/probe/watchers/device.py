@@ -253,8 +253,7 @@ class DeviceWatcher:
         saved = SavedProgram(program.function.name, None, [], build, f"{stem}.json", None)
         if executable := self._works.executables.get(program):
             saved.module = executable.module
-            constants = (value for part in internals.nested(jaxpr) for value in internals.constants(part).values())
-            is_small = program.hoisted or sum(map(internals.size_bytes, constants)) <= MAX_HLO_CONSTANT_BYTES
+            is_small = program.hoisted or internals.constant_bytes(internals.nested(jaxpr)) <= MAX_HLO_CONSTANT_BYTES
             if is_small and (module := internals.live_hlo(executable.identity)):
                 saved.hlo = f"{stem}.hlo.pb"
                 (folder / saved.hlo).write_bytes(module)

@@ -269,8 +269,7 @@ class InsideWatcher:
         saved.count_memory(
             *(getattr(sizes, f"{part}_size_in_bytes") for part in ("argument", "output", "alias", "temp"))
         )
-        constants = (value for part in internals.nested(jaxpr) for value in internals.constants(part).values())
-        if program.hoisted or sum(map(size_bytes, constants)) <= MAX_CONSTANT_BYTES:
+        if program.hoisted or internals.constant_bytes(internals.nested(jaxpr)) <= MAX_CONSTANT_BYTES:
             saved.hlo = f"step-{self._files}.hlo.pb"
             Path(f"{stem}.hlo.pb").write_bytes(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
         return saved

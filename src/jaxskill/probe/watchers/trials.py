@@ -130,8 +130,7 @@ class _Passed(NamedTuple):
 def _is_safe_to_compile(jaxpr: Any) -> bool:
     """XLA may fold a large constant for long, and the ranks of a job may wait for each other while they compile."""
     beyond_limit = itertools.islice(graphs.inlined_equations(jaxpr), MAX_COMPILED_EQUATIONS, None)
-    constants = (value for part in internals.nested(jaxpr) for value in internals.constants(part).values())
-    has_large_constants = sum(map(internals.size_bytes, constants)) > MAX_COMPILED_CONSTANT_BYTES
+    has_large_constants = internals.constant_bytes(internals.nested(jaxpr)) > MAX_COMPILED_CONSTANT_BYTES
     return next(beyond_limit, None) is None and not has_large_constants and not internals.runtime().job
 
 
