@@ -24,6 +24,7 @@ from jaxskill.launch import isolation
 from jaxskill.launch.process import LOG_HEAD_BYTES, LOG_TAIL_BYTES
 from jaxskill.launch.settings import Launch
 from jaxskill.launch.target import parse_target
+from jaxskill.probe import records
 
 # The commands that run a script, each with its exit code for one that ends well and computes nothing.
 RUNNERS = {"run": 0, "diagnose": 0, "collect-profile": 2, "array-info": 0, "hlo-dot": 2}
@@ -680,3 +681,32 @@ def test_a_wrong_mode_is_refused(project, monkeypatch):
     project.write({"s.py": ""})
     with pytest.raises(BadInput):
         project.run(project.side("s.py"))
+
+
+def test_a_record_is_a_dataclass_whichever_part_is_used_first():
+    first_uses = [dataclasses.fields, lambda kind: kind(0), lambda kind: kind.__eq__, lambda kind: kind.__repr__]
+    for use in first_uses:
+
+        @records.record
+        class Parent:
+            size: int
+
+        @records.record
+        class Child(Parent):
+            names: list[str] = dataclasses.field(default_factory=list)
+
+        use(Child)
+        assert [field.name for field in dataclasses.fields(Child)] == ["size", "names"]
+        assert dataclasses.replace(Child(1), size=2) == Child(2, []) != Child(2, ["a"])
+        assert Child(1).names is not Child(1).names
+        assert repr(Parent(1)).endswith("Parent(size=1)")
+        with pytest.raises(TypeError):
+            hash(Child(1))
+
+
+def test_events_that_are_recorded_after_a_reading_are_read_too(tmp_path):
+    run = runs.create_under("diagnose", str(tmp_path))
+    for count in range(3):
+        assert len(run.records(records.ProbeWarning)) == count
+        with (run.path / runs.EVENTS).open("a") as file:
+            print(json.dumps({"kind": "warning", "code": "a", "message": "b"}), file=file)

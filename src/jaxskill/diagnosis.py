@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import re
 import shlex
@@ -62,6 +63,12 @@ class _Optional(TypedDict, total=False):
 class Diagnosis(engine.Judgement, _Optional):
     run_folder: str
     program: Program | None  # null for --pid, and when jaxskill itself was killed before the program ended
+
+
+def prepare() -> None:
+    """Do what needs no evidence while the program runs, so that the answer follows soon after its end."""
+    importlib.import_module("jaxskill.hlo")
+    runs.prepare_to_decode(records, diagnosis_records)
 
 
 def of_program(target: Target, launch: Launch, kinds: Sequence[str], outcome: Outcome) -> Diagnosis:

@@ -24,9 +24,9 @@ import time
 import types
 import typing
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from jaxskill import __version__, cache
 from jaxskill.answer import Remarks
@@ -48,6 +48,7 @@ _ABANDONED_S = 7 * 24 * 3600  # a run that has not ended after a week never will
 class Run:
     path: Path
     manifest: dict[str, Any]
+    _parsed: tuple[int, list[dict[str, Any]]] = field(default_factory=lambda: (0, []), init=False, compare=False)
 
     @property
     def program(self) -> Any:
@@ -70,9 +71,13 @@ class Run:
         return [decode(kind, event, f"A {kind.KIND} event in {self.path / EVENTS}") for event in found]
 
     def _events(self) -> list[dict[str, Any]]:
+        """Every rule asks for these, so the file is parsed again only when it has grown."""
         file = self.path / EVENTS
-        lines = file.read_bytes().splitlines() if file.is_file() else []
-        return [event for event in map(_parse, lines) if isinstance(event, dict)]
+        size = file.stat().st_size if file.is_file() else 0
+        if size != self._parsed[0]:
+            lines = file.read_bytes().splitlines()
+            self._parsed = size, [event for event in map(_parse, lines) if isinstance(event, dict)]
+        return self._parsed[1]
 
     def last(self, kind: type[E]) -> E | None:
         return next(reversed(self.records(kind)), None)
@@ -118,6 +123,15 @@ def decode_reply(kind: type[T], value: Any) -> T:
         return decode(kind, value, "The probe's reply")
     except DamagedRecord as error:
         raise RuntimeError(error.message) from None
+
+
+def prepare_to_decode(*modules: types.ModuleType) -> None:
+    """Make the decoders of these modules' records ahead of time, while the program runs."""
+    for module in modules:
+        for kind in vars(module).values():
+            if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+                _decoder(cast(Any, kind))
+                kind.__init__  # noqa: B018 (a record makes this on its first use)
 
 
 @functools.cache
@@ -199,15 +213,28 @@ def _parse(data: bytes) -> Any:
 
 
 def create(command: str, out: str | None, remarks: Remarks) -> Run:
-    """Claim a new run folder: under `out` when given, else under .jaxskill/."""
+    """Claim a new run folder, and delete the oldest ones beside it."""
+    run = claim(command, out, remarks)
+    prune_beside(run)
+    return run
+
+
+def claim(command: str, out: str | None, remarks: Remarks) -> Run:
+    """A new run folder: under `out` when given, else under .jaxskill/."""
     if out is not None:
         return create_under(command, out)
     return _begin(command, _default_folder(command, remarks), prunable=True)
 
 
+def prune_beside(run: Run) -> None:
+    if run.manifest["prunable"]:
+        older = [path for path in run.path.parent.iterdir() if path != run.path and _is_prunable(path)]
+        cache.prune(list(map(str, older)), keep=KEPT_RUNS)
+
+
 def create_under(command: str, out: str) -> Run:
     try:
-        path = _claim(Path(out).absolute())
+        path = _free_folder(Path(out).absolute())
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise BadInput("bad-out", f"Cannot use {out} as a folder: {error.strerror}.", "Name another --out.") from None
     return _begin(command, path, prunable=False)
@@ -219,7 +246,7 @@ def _begin(command: str, path: Path, *, prunable: bool) -> Run:
     return run
 
 
-def _claim(out: Path) -> Path:
+def _free_folder(out: Path) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     candidates = itertools.chain([] if any(out.iterdir()) else [out], (out / f"run-{n}" for n in itertools.count(1)))
     while True:
@@ -244,7 +271,6 @@ def _default_folder(command: str, remarks: Remarks) -> Path:
         home = Path(cache.folder("runs"))
         path = tempfile.mkdtemp(prefix=prefix, dir=home)
         remarks.warn("run-folder-moved", f"Cannot write to .jaxskill here ({error.strerror}), so the run is in {path}.")
-    cache.prune([str(old) for old in home.iterdir() if _is_prunable(old)], keep=KEPT_RUNS)
     return Path(path)
 
 

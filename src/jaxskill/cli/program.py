@@ -65,6 +65,7 @@ def _diagnose_program(
         from jaxskill import diagnosis
         from jaxskill.rules.engine import chosen_kinds
 
+        diagnosis.prepare()
         outcome = running.wait()
     return diagnosis.of_program(target, launch, chosen_kinds(only, ignore), outcome)
 

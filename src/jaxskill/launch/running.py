@@ -310,7 +310,9 @@ def start_task(
 ) -> Running:
     """Start one probe task in a new run folder. `how` goes to `Running`."""
     how["python"] = how.get("python") or interpreter_for(target, launch)
-    return Running(runs.create(command, launch.out, launch.remarks), task, target, launch, options, **how)
+    running = Running(runs.claim(command, launch.out, launch.remarks), task, target, launch, options, **how)
+    runs.prune_beside(running.run)  # while the program starts
+    return running
 
 
 def run_task(

@@ -13,13 +13,12 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from . import frames
 from .frames import Stack
 from .hooks import internals, interpreter
-from .records import State
+from .records import State, record
 
 Kind = Literal["jax", "numpy", "tracer", "abstract", "type", "file"]
 
@@ -119,7 +118,7 @@ class SavedSnapshot(TypedDict):
     placements: list[Placement | None]
 
 
-@dataclass
+@record
 class Temporaries:
     """The compiled program with the largest temporaries."""
 

@@ -8,17 +8,17 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, NamedTuple
 
 from .frames import Frame, Stack
-from .records import BadResult, Event, FunctionKind, Kernel, Library, State
+from .records import BadResult, Event, FunctionKind, Kernel, Library, State, record
 
 # `call` is inside a dispatch, which may compute before it returns. `wait` is a read of a value that is not ready.
 HostState = Literal["import", "trace", "compile", "call", "wait", "callback", "python"]
 
 
-@dataclass
+@record
 class Sampled:
     """All the samples that saw the same thing."""
 
@@ -40,7 +40,7 @@ class Container(NamedTuple):
     leaves: int
 
 
-@dataclass
+@record
 class Work:
     """The calls of one function from one line. The facts on arguments come from a sample of those calls."""
 
@@ -67,7 +67,7 @@ class Maker(NamedTuple):
     equations: int
 
 
-@dataclass
+@record
 class Build:
     """The tracing and compiling of one function."""
 
@@ -83,7 +83,7 @@ class Build:
     has_settled: bool = False  # its last compilation came in the first quarter of its calls
 
 
-@dataclass
+@record
 class Conversion:
     """A line that makes Python lists into arrays."""
 
@@ -93,7 +93,7 @@ class Conversion:
     element_type: str
 
 
-@dataclass
+@record
 class Steady:
     """From the step's second call to its last. A loop with no jitted call has an operation for its step."""
 
@@ -102,7 +102,7 @@ class Steady:
     steps: int
 
 
-@dataclass
+@record
 class Time:
     sampled_s: float  # from the probe's start to this snapshot
     own_s: float  # what the probe itself took, on the program's thread
@@ -122,7 +122,7 @@ TIME = State("time", Time, is_costly=True)
 # What the device ran
 
 
-@dataclass
+@record
 class Node:
     """One equation of a jaxpr whose calls are inlined. Operands and loops are positions in the list of nodes.
 
@@ -146,14 +146,14 @@ class Node:
     is_users_cast: bool = False  # the user's own code widens a 16-bit value here
 
 
-@dataclass
+@record
 class Origin:
     stack: Stack
     callees: list[str]  # for each of those frames, the library function that it called, or ""
     scope: str  # the transformations and JAX's own functions around it, such as `vmap()/jit(inv)`
 
 
-@dataclass
+@record
 class Outline:
     nodes: list[Node]
     origins: list[Origin]
@@ -161,7 +161,7 @@ class Outline:
     is_cut: bool = False
 
 
-@dataclass
+@record
 class Turns:
     """What a loop or a batched `cond` did when its program's first call was evaluated again."""
 
@@ -174,7 +174,7 @@ class Turns:
     chosen: list[float] = field(default_factory=list)  # the share of lanes that took each branch
 
 
-@dataclass
+@record
 class SavedProgram:
     """`outline` and `hlo` are files in the run folder."""
 
@@ -187,7 +187,7 @@ class SavedProgram:
     turns: list[Turns] = field(default_factory=list)
 
 
-@dataclass
+@record
 class Window:
     """A short profile. It stands for the time that the host was blocked on `work`, from `blocked_s` on."""
 
@@ -197,7 +197,7 @@ class Window:
     covered_s: float  # how much of that time lies inside it
 
 
-@dataclass
+@record
 class Device:
     programs: list[SavedProgram] = field(default_factory=list)
     windows: list[Window] = field(default_factory=list)
@@ -210,7 +210,7 @@ DEVICE = State("device", Device)
 # What `jit` accepts of the code that ran op by op
 
 
-@dataclass
+@record
 class Region:
     """Statements, or one expression, that were traced as the body of a new jitted function, with this interface."""
 
@@ -256,7 +256,7 @@ class JitObstacle(NamedTuple):
     detail: str
 
 
-@dataclass
+@record
 class Trials:
     regions: list[Region] = field(default_factory=list)
     obstacles: list[JitObstacle] = field(default_factory=list)
@@ -269,7 +269,7 @@ TRIALS = State("trials", Trials)
 # Inside a step
 
 
-@dataclass
+@record
 class StepArgument:
     name: str
     type: str
@@ -280,7 +280,7 @@ class StepArgument:
     made: Stack
 
 
-@dataclass
+@record
 class SavedStep:
     """A compiled function, for the questions about its memory and its work. `outline` and `hlo` are files."""
 
@@ -314,7 +314,7 @@ STEPS = State("inside", list[SavedStep])
 # Where the program was when it was stopped
 
 
-@dataclass
+@record
 class ThreadSeen:
     name: str
     state: HostState
@@ -324,7 +324,7 @@ class ThreadSeen:
     is_waiting: bool  # on a lock, a queue, a socket or another thread
 
 
-@dataclass
+@record
 class Stopped(Event):
     """The main thread comes first. To stall is to go on with no call, read or compilation ending."""
 
@@ -355,7 +355,7 @@ Doing = Literal[
 ]
 
 
-@dataclass
+@record
 class Live:
     pid: int
     command: list[str]
@@ -374,7 +374,7 @@ LIVE = State("live", Live)
 # Gradients and training
 
 
-@dataclass
+@record
 class Cut:
     """Parameters that get no gradient from the data, for one reason.
 
@@ -401,7 +401,7 @@ class Cut:
         return not self.is_of_entries and self.cause not in ("python-number", "outer-copy")
 
 
-@dataclass
+@record
 class WrongSlope:
     """A derivative along one direction, as the program gets it and as differences in float64 give it."""
 
@@ -416,7 +416,7 @@ class WrongSlope:
     argument_type: str = ""
 
 
-@dataclass
+@record
 class Movement:
     """What became of one parameter. The fields from `cosine` to `is_rounded_away` describe one early update."""
 
@@ -504,7 +504,7 @@ def is_slow(training: Differentiation) -> bool:
     return trend(training) == "flat" or 0 <= start - late < SLOW_GAIN * start
 
 
-@dataclass
+@record
 class Differentiation:
     """All that one stack of lines differentiated."""
 
@@ -542,7 +542,7 @@ class Differentiation:
         return self.is_gradient and not self.is_nested
 
 
-@dataclass
+@record
 class Obstacle:
     """An operation of the model that keeps its predictions from fitting the targets."""
 
@@ -553,7 +553,7 @@ class Obstacle:
     seen: str  # a clause on the values or the shapes
 
 
-@dataclass
+@record
 class Squash:
     """Probabilities that go into a function which expects logits."""
 
@@ -563,7 +563,7 @@ class Squash:
     second_stack: Stack
 
 
-@dataclass
+@record
 class Dropped:
     """A function returns the successor of an argument, and is then called with the old one again."""
 
@@ -580,7 +580,7 @@ class Dropped:
     is_live_state_a_key: bool = False  # all that is fed back is a PRNG key
 
 
-@dataclass
+@record
 class Stalled:
     """A library's running state, which every step computes from the same old value."""
 
@@ -594,7 +594,7 @@ class Stalled:
     source: Frame | None = None  # the definition of the jitted function
 
 
-@dataclass
+@record
 class Stale:
     """After training began, something read the very arrays that it started from."""
 
@@ -605,7 +605,7 @@ class Stale:
     ignored: str | None  # an argument that held the trained value, and was not used
 
 
-@dataclass
+@record
 class Schedule:
     """A schedule of Optax's learning rate, at evenly spaced steps of the run, and then at ever later ones."""
 
@@ -616,7 +616,7 @@ class Schedule:
     source: Frame | None = None  # its last line that computes, if the user wrote it
 
 
-@dataclass
+@record
 class Drift:
     """Copies of the state that began equal on all devices, and that training moved apart."""
 
@@ -629,7 +629,7 @@ class Drift:
     gap: float  # the largest difference between copies, relative to their size
 
 
-@dataclass
+@record
 class Learning:
     drifts: list[Drift] = field(default_factory=list)
     schedules: list[Schedule] = field(default_factory=list)
@@ -646,7 +646,7 @@ LEARNING = State("learning", Learning)
 # Values
 
 
-@dataclass
+@record
 class BadIndex:
     stack: Stack
     effect: Literal["clamped", "filled", "dropped", "zeros"]
@@ -664,7 +664,7 @@ class BadIndex:
     is_guarded: bool = False  # only a choice that depends on the index uses the result, as a `cond` under `vmap` does
 
 
-@dataclass
+@record
 class Square:
     """A column and a row of one length were broadcast against each other."""
 
@@ -680,7 +680,7 @@ class Square:
     is_in_library: bool = False  # it broadcasts what a function of the user's, such as a model, made at `stack`
 
 
-@dataclass
+@record
 class TinyStep:
     """Two calls in a row whose float64 inputs differ in one place, by less than float32 can follow."""
 
@@ -690,7 +690,7 @@ class TinyStep:
     spacing: float
 
 
-@dataclass
+@record
 class Cancelled:
     """A result of a jitted function that is far from what float64 gives, and the operation that causes that."""
 
@@ -702,7 +702,7 @@ class Cancelled:
     overflows: bool = False  # that operation gives an Inf, which a later one hides. Otherwise it is a subtraction
 
 
-@dataclass
+@record
 class Wrapped:
     """Integer arithmetic whose exact result does not fit its dtype."""
 
@@ -713,7 +713,7 @@ class Wrapped:
     got: int
 
 
-@dataclass
+@record
 class Warned:
     """A warning that JAX or a library on it gave."""
 
@@ -722,7 +722,7 @@ class Warned:
     library: str = "jax"
 
 
-@dataclass
+@record
 class Rebuilt:
     """What happened to an argument when JAX took it apart and put it together again."""
 
@@ -734,7 +734,7 @@ class Rebuilt:
     is_weighted: bool = False  # its joined values are multiplied by an array that comes from elsewhere
 
 
-@dataclass
+@record
 class SharedDraw:
     """Under `vmap`, every lane adds the same random numbers to its own state."""
 
@@ -743,7 +743,7 @@ class SharedDraw:
     lanes: int
 
 
-@dataclass
+@record
 class Unsorted:
     """A jitted function was given a dictionary whose keys are not in the order that JAX puts them in."""
 
@@ -757,7 +757,7 @@ Demand = Literal[
 ]
 
 
-@dataclass
+@record
 class Unmet:
     """An argument lacks a property that a function of JAX relies on, and does not test."""
 
@@ -768,7 +768,7 @@ class Unmet:
     seen: str  # a clause on the values
 
 
-@dataclass
+@record
 class Values:
     unmet: list[Unmet] = field(default_factory=list)
     decisions: list[BadResult] = field(default_factory=list)  # made on a NaN, inside a jitted function
@@ -790,7 +790,7 @@ VALUES = State("values", Values)
 # A crash
 
 
-@dataclass
+@record
 class Leaf:
     path: str  # inside its operand
     type: str  # an array's dtype and shape, or else the name of the class
@@ -803,7 +803,7 @@ class Leaf:
     span: list[float] = field(default_factory=list)  # the least and the greatest finite value of a small array
 
 
-@dataclass
+@record
 class Operand:
     """A name or an attribute in a statement that was running, or an argument of the call of JAX that raised."""
 
@@ -817,13 +817,13 @@ class Operand:
     value: str | None = None  # of a Python number or truth value, or of a short tuple of integers, such as a shape
 
 
-@dataclass
+@record
 class Caller:
     at: Frame
     operands: list[Operand]
 
 
-@dataclass
+@record
 class Refusal:
     """The innermost statement of a library that was running, with the values that it names."""
 
@@ -833,7 +833,7 @@ class Refusal:
     operands: list[Operand]
 
 
-@dataclass
+@record
 class Misfit:
     """An argument of a library's function that is not an instance of the class in its annotation."""
 
@@ -842,7 +842,7 @@ class Misfit:
     argument: Operand
 
 
-@dataclass
+@record
 class FirstError:
     """The error that a library caught, and raised its own from."""
 
@@ -850,7 +850,7 @@ class FirstError:
     stack: Stack
 
 
-@dataclass
+@record
 class CrashScene(Event):
     KIND = "crash-scene"
     callers: list[Caller]  # the user's frames, innermost first

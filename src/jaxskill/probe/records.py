@@ -11,7 +11,7 @@ and replies of `fit` and `xla-flags` are in their tasks.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from .frames import Frame, Stack
 
@@ -20,6 +20,42 @@ T = TypeVar("T")
 FunctionKind = Literal["jit", "loop", "op"]  # `loop` is control flow outside jit; `op` is an eager operation
 NumpyReads = Literal["all", "asarray", "none"]
 BadValue = Literal["nan", "inf"]
+
+
+class _MadeOnFirstUse:
+    """Stands in for one attribute that `dataclass` would have given a class."""
+
+    def __init__(self, name: str, cls: type, body: dict[str, Any]) -> None:
+        self._name, self._cls, self._body = name, cls, body
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        # `dataclass` changes the class that it is given. Giving it a copy lets two threads do this at once.
+        name, copy = self._name, type(self._cls.__name__, self._cls.__bases__, self._body)
+        dataclass(copy, init=name == "__init__", eq=name == "__eq__", repr=name == "__repr__")
+        for made in (name, "__dataclass_fields__", "__dataclass_params__"):
+            setattr(self._cls, made, vars(copy)[made])
+        return getattr(owner if instance is None else instance, name)
+
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+
+    @dataclass_transform(field_specifiers=(field,))
+    def record(cls: type | None = None, *, eq: bool = True) -> Any: ...
+
+else:
+
+    def record(cls: type | None = None, *, eq: bool = True) -> Any:
+        """`dataclass`, which makes each method on its first use. Making them all would add 0.15 s to every run."""
+        if cls is None:
+            return lambda cls: record(cls, eq=eq)
+        body = {name: value for name, value in vars(cls).items() if name not in ("__dict__", "__weakref__")}
+        body["__doc__"] = cls.__doc__ or cls.__name__  # which `dataclass` would otherwise take long to write
+        for name in ("__dataclass_fields__", "__init__", "__repr__"):
+            setattr(cls, name, _MadeOnFirstUse(name, cls, body))
+        if eq:
+            cls.__eq__, cls.__hash__ = _MadeOnFirstUse("__eq__", cls, body), None
+        return cls
 
 
 class State(Generic[T]):
@@ -37,14 +73,14 @@ class Event:
 # Any task
 
 
-@dataclass
+@record
 class Job:
     rank: int
     size: int
     coordinator: str
 
 
-@dataclass
+@record
 class Runtime:
     jax_version: str | None = None
     backend: str | None = None
@@ -55,7 +91,7 @@ class Runtime:
 RUNTIME = State("runtime", Runtime)
 
 
-@dataclass
+@record
 class Process:
     """A process that joined the run when it imported JAX. Its records begin there."""
 
@@ -86,7 +122,7 @@ class Cell(NamedTuple):
 CELLS = State("cells", dict[str, Cell])
 
 
-@dataclass
+@record
 class ProbeWarning(Event):
     """A warning for the command's reply."""
 
@@ -95,7 +131,7 @@ class ProbeWarning(Event):
     message: str
 
 
-@dataclass
+@record
 class HookFailed(Event):
     """The watcher named `hook` raised, or a hook that it depends on did, or does not fire."""
 
@@ -105,7 +141,7 @@ class HookFailed(Event):
     traceback: str
 
 
-@dataclass
+@record
 class Gap(Event):
     """A limit was reached, so some evidence is missing. If `sampled`, the check still ran on a part of everything."""
 
@@ -115,7 +151,7 @@ class Gap(Event):
     sampled: bool = False
 
 
-@dataclass
+@record
 class Crash(Event):
     KIND = "crash"
     type: str
@@ -123,7 +159,7 @@ class Crash(Event):
     stack: Stack
 
 
-@dataclass
+@record
 class Library:
     """An installed package that is built on JAX."""
 
@@ -132,7 +168,7 @@ class Library:
     needs: str | None  # its requirement on jax
 
 
-@dataclass
+@record
 class Refused(Event):
     KIND = "refusal"
     code: str
@@ -143,7 +179,7 @@ class Refused(Event):
     choices: list[str]
 
 
-@dataclass
+@record
 class ProbeError(Event):
     KIND = "probe-error"
     traceback: str
@@ -168,7 +204,7 @@ class Floors:
     OFFSET_RATIO = 5.0  # of the values' size to their range
 
 
-@dataclass
+@record
 class CallSite:
     name: str
     kind: FunctionKind
@@ -179,13 +215,13 @@ class CallSite:
     backward: int = 0  # those among `count` that are the second half of a call which is differentiated from outside
 
 
-@dataclass
+@record
 class Pace:
     name: str
     pace: list[tuple[int, float]]  # a sample of the step's call numbers, with their times
 
 
-@dataclass
+@record
 class Calls:
     watchers: list[str]
     jit_disabled: bool
@@ -216,7 +252,7 @@ class Difference(NamedTuple):
     new: bool | int | str
 
 
-@dataclass
+@record
 class Recompilation:
     seconds: float
     stack: Stack
@@ -238,7 +274,7 @@ class ClosedOver(NamedTuple):
     varying: list[str]  # the numbers and arrays that were seen to differ, which are itself or inside it
 
 
-@dataclass
+@record
 class Recompiled:
     """The compilations of one function, or of one eager operation at one place."""
 
@@ -263,7 +299,7 @@ class Input(NamedTuple):
     bytes: int
 
 
-@dataclass
+@record
 class LargestValue:
     bytes: int
     type: str
@@ -272,7 +308,7 @@ class LargestValue:
     saved: bool  # for the backward pass
 
 
-@dataclass
+@record
 class Constant:
     bytes: int
     type: str
@@ -280,7 +316,7 @@ class Constant:
     name: str | None
 
 
-@dataclass
+@record
 class Repeat:
     """The equations that one stack of lines made. The stack of a recursion ends with its line twice."""
 
@@ -289,7 +325,7 @@ class Repeat:
     times: int  # how often the very same equation was traced
 
 
-@dataclass
+@record
 class Layout:
     """A sharding that the user chose, for an argument with a `name` or by a constraint with a `stack`."""
 
@@ -299,13 +335,13 @@ class Layout:
     stack: Stack = field(default_factory=list)
 
 
-@dataclass
+@record
 class Layouts:
     arguments: list[Layout]
     constraints: list[Layout]
 
 
-@dataclass
+@record
 class LoweredProgram:
     name: str
     kind: FunctionKind
@@ -316,7 +352,7 @@ class LoweredProgram:
     largest: LargestValue | None
 
 
-@dataclass
+@record
 class CompiledProgram(LoweredProgram):
     equations: int
     spread: Layouts | Literal[False]  # False for a program on one device
@@ -332,7 +368,7 @@ class CompiledProgram(LoweredProgram):
     freed: bool = False  # for an eager operation: the program has let go of its result
 
 
-@dataclass
+@record
 class Builds:
     repeated: list[Recompiled] = field(default_factory=list)
     programs: list[CompiledProgram] = field(default_factory=list)
@@ -342,7 +378,7 @@ class Builds:
 BUILDS = State("builds", Builds)
 
 
-@dataclass
+@record
 class StaleValue:
     text: str
     stack: Stack
@@ -352,7 +388,7 @@ class StaleValue:
     call: Stack
 
 
-@dataclass
+@record
 class HostDraw:
     text: str
     stack: Stack
@@ -362,7 +398,7 @@ class HostDraw:
     traces: int
 
 
-@dataclass
+@record
 class Counted:
     """A number that outlives a trace, and that the traced code changes."""
 
@@ -375,7 +411,7 @@ class Counted:
     traces: int
 
 
-@dataclass
+@record
 class Baked:
     changed: list[StaleValue] = field(default_factory=list)
     draws: list[HostDraw] = field(default_factory=list)
@@ -386,7 +422,7 @@ class Baked:
 BAKED = State("baked", Baked)
 
 
-@dataclass
+@record
 class ReadSite:
     """A line that reads device values. A sync is its first read after a jitted call. Times leave compiling out."""
 
@@ -412,7 +448,7 @@ class ReadSite:
         return (self.last_step - self.first_step) / self.syncs
 
 
-@dataclass
+@record
 class Reads:
     waited_s: float | None = None
     numpy: NumpyReads = "all"
@@ -427,7 +463,7 @@ class Timing(NamedTuple):
     missed_s: float  # how much longer the work went on
 
 
-@dataclass
+@record
 class Interval:
     """Two reads of a clock with a dispatch between them. `pending` counts the times when its work had not ended."""
 
@@ -444,7 +480,7 @@ class Interval:
 CLOCKS = State("clocks", list[Interval])
 
 
-@dataclass
+@record
 class Draw:
     sampler: str
     stack: Stack  # empty for an eager draw
@@ -456,7 +492,7 @@ class LoopAround(NamedTuple):
     by_user: bool
 
 
-@dataclass
+@record
 class KeyReuse:
     """Two draws from one key: in one call, in two turns of a compiled loop, or in two calls."""
 
@@ -516,7 +552,7 @@ class Origin:
     fed_by: Stack = field(default_factory=list)  # the user's last line on the way to its operand
 
 
-@dataclass
+@record
 class BadResult:
     """A NaN or Inf that the host read, that a loop carried on, that a jitted function returned, or that decided."""
 
@@ -532,7 +568,7 @@ class BadResult:
     growth: list[float] = field(default_factory=list)  # the largest size among the small values of the calls before it
 
 
-@dataclass
+@record
 class Nans:
     deep: bool = False
     complete: bool = True
@@ -542,13 +578,13 @@ class Nans:
 NANS = State("nans", Nans)
 
 
-@dataclass
+@record
 class ReplayFailed(Event):
     KIND = "replay-failed"
     error: str
 
 
-@dataclass
+@record
 class Narrowing:
     """What the cast to 32 bits did to some data. The last three fields are set when values were merged."""
 
@@ -564,7 +600,7 @@ class Narrowing:
     gap_error: float | None = None
 
 
-@dataclass
+@record
 class Accumulator:
     """A 16-bit total. `exact` and `error` are known for one that a compiled loop carries."""
 
@@ -579,7 +615,7 @@ class Accumulator:
     error: float | None = None
 
 
-@dataclass
+@record
 class Precision:
     narrowed: list[Narrowing] = field(default_factory=list)
     stalls: list[Accumulator] = field(default_factory=list)
@@ -589,7 +625,7 @@ class Precision:
 PRECISION = State("precision", Precision)
 
 
-@dataclass
+@record
 class LargeArgument:
     """An argument, and what became of its largest array after the calls that were looked at."""
 
@@ -605,7 +641,7 @@ class LargeArgument:
     used_later: bool = False
 
 
-@dataclass
+@record
 class LargeFunction:
     name: str
     source: Frame | None
@@ -615,14 +651,14 @@ class LargeFunction:
     calls: int = 0
 
 
-@dataclass
+@record
 class Donor:
     name: str
     arguments: list[str]
     stack: Stack
 
 
-@dataclass
+@record
 class Donation:
     functions: list[LargeFunction] = field(default_factory=list)
     last_donor: Donor | None = None
@@ -636,7 +672,7 @@ class Share(NamedTuple):
     arrays: int
 
 
-@dataclass
+@record
 class MemorySample:
     time_s: float
     steps: int
@@ -644,13 +680,13 @@ class MemorySample:
     lines: dict[str, Share]
 
 
-@dataclass
+@record
 class AllocatingLine:
     stack: Stack
     type: str
 
 
-@dataclass
+@record
 class Growth:
     samples: list[MemorySample] = field(default_factory=list)
     lines: dict[str, AllocatingLine] = field(default_factory=dict)
@@ -677,14 +713,14 @@ class ProfilePlan:
     libtpu_flags: list[str]
 
 
-@dataclass
+@record
 class LoopCount:
     name: str
     site: Frame | None
     calls: int
 
 
-@dataclass
+@record
 class Loops:
     loops: list[LoopCount] = field(default_factory=list)
     jitted: list[str] = field(default_factory=list)
@@ -694,7 +730,7 @@ class Loops:
 LOOPS = State("loops", Loops)
 
 
-@dataclass
+@record
 class RecordedSteps:
     name: str
     site: Frame | None
@@ -704,7 +740,7 @@ class RecordedSteps:
     full: bool = False  # the recording ended early, because the trace had grown large
 
 
-@dataclass
+@record
 class TraceSaved(Event):
     KIND = "trace"
     file: str
@@ -712,14 +748,14 @@ class TraceSaved(Event):
     window_s: float | None
 
 
-@dataclass
+@record
 class TraceLost(Event):
     KIND = "trace-lost"
     errno: int
     path: str
 
 
-@dataclass
+@record
 class LibtpuFlags(Event):
     KIND = "libtpu-flags"
     flags: list[str]
@@ -738,7 +774,7 @@ class Kernel(NamedTuple):
     bytes: int
 
 
-@dataclass
+@record
 class ModuleSaved(Event):
     """A module whose files are modules/NUMBER.*."""
 
@@ -755,14 +791,14 @@ class ModuleSaved(Event):
     kernels: list[Kernel] = field(default_factory=list)
 
 
-@dataclass
+@record
 class ModuleLeftOut(Event):
     KIND = "left-out"
     name: str
     asked: bool
 
 
-@dataclass
+@record
 class BadStableHlo(Event):
     KIND = "bad-stablehlo"
     message: str
@@ -783,14 +819,14 @@ class SavedProgram(TypedDict):
     memory: ProgramMemory | None
 
 
-@dataclass
+@record
 class StepTime:
     name: str
     calls: int
     period_ms: float
 
 
-@dataclass
+@record
 class ScriptRun:
     """One run of a script. The fields from `rss` on are set once it has ended well."""
 
@@ -832,7 +868,7 @@ class Device(TypedDict):
     limit_bytes: int | None  # what JAX's allocator may use
 
 
-@dataclass
+@record
 class Stage(Event):
     """A stage that may end the process has begun, or, with no name, has ended well."""
 
@@ -840,14 +876,14 @@ class Stage(Event):
     name: Literal["import", "backend"] | None
 
 
-@dataclass
+@record
 class StageRaised(Event):
     KIND = "raised"
     stage: Literal["import", "backend"]
     error: str
 
 
-@dataclass
+@record
 class LibraryImported(Event):
     KIND = "library"
     module: str
@@ -855,19 +891,19 @@ class LibraryImported(Event):
     error: str | None
 
 
-@dataclass
+@record
 class Stuck(Event):
     KIND = "stuck"
     at: str  # where the main thread was at the timeout
 
 
-@dataclass
+@record
 class Complaint(Event):
     KIND = "complaint"
     text: str  # what JAX logged or warned of
 
 
-@dataclass
+@record
 class Installed(Event):
     KIND = "packages"
     packages: dict[str, Package]
@@ -875,27 +911,27 @@ class Installed(Event):
     cuda_libraries: list[str]  # those that wheels brought
 
 
-@dataclass
+@record
 class Imported(Event):
     KIND = "imported"
     version: str
 
 
-@dataclass
+@record
 class Config(Event):
     KIND = "config"
     options: dict[str, ConfigOption]
     read: list[str]  # the environment variables that the import read
 
 
-@dataclass
+@record
 class NamedInSource(Event):
     KIND = "named"
     variables: list[str]
     options: list[str]
 
 
-@dataclass
+@record
 class BackendStarted(Event):
     KIND = "devices"
     backend: str
@@ -907,7 +943,7 @@ class BackendStarted(Event):
     devices: list[Device]
 
 
-@dataclass
+@record
 class GpuReady(Event):
     """The CUDA plugin loaded, and its start was stopped before it made a context."""
 
@@ -916,14 +952,14 @@ class GpuReady(Event):
     backend: str
 
 
-@dataclass
+@record
 class Platforms(Event):
     KIND = "platforms"
     known: list[str]
     errors: dict[str, str]
 
 
-@dataclass
+@record
 class LoadedLibraries(Event):
     KIND = "loaded"
     libraries: list[str]

@@ -369,11 +369,12 @@ class Watch:
 
     def _start(self) -> None:
         bus = self.bus
-        for name, start in self._watchers.items():
-            try:
-                start(bus)
-            except Exception as error:
-                bus.switch_off(name, error)
+        with self._sparing_old_objects():
+            for name, start in self._watchers.items():
+                try:
+                    start(bus)
+                except Exception as error:
+                    bus.switch_off(name, error)
         self._attempt(runtime.hide_probe_frames)
         self._attempt(self._jit.install)
         self._attempt(self._arrays.install)
@@ -412,7 +413,7 @@ class Watch:
         if self._started and not self.bus.closed:
             self._close()
             self.bus.recorder.save()
-            with _sparing_old_objects() if self.bus.recorder.owns_process else contextlib.nullcontext():
+            with self._sparing_old_objects():
                 self.bus.emit(events.Finished())
 
     def finish(self, crash: BaseException | None = None) -> None:
@@ -424,15 +425,14 @@ class Watch:
             self._attempt(self._jit.verify)
             self._attempt(self._arrays.verify)
 
-
-@contextlib.contextmanager
-def _sparing_old_objects() -> Iterator[None]:
-    """The last checks make many objects, and each garbage collection would search all of the program's too."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    @contextlib.contextmanager
+    def _sparing_old_objects(self) -> Iterator[None]:
+        """Our imports and last checks make many objects, which would bring on a search of all others for garbage."""
+        with contextlib.ExitStack() as restore:
+            if self.bus.recorder.owns_process:
+                gc.freeze()
+                restore.callback(gc.unfreeze)
+            yield
 
 
 def load_task(name: str) -> Any:

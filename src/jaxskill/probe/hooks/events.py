@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..frames import Frame, Stack
 from ..host import now, thread_cpu_s
-from ..records import Event, FunctionKind, Gap, State
+from ..records import Event, FunctionKind, Gap, State, record
 
 RECENT_PROGRAMS = 32  # of one function, among which a call is looked up by its shapes
 
@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
         return self.structure, self.static_hash, hash(types)
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Function:
     """All of the Python function objects that were made from one definition."""
 
@@ -49,7 +49,7 @@ class Function:
     programs: deque[Program] = field(default_factory=lambda: deque(maxlen=RECENT_PROGRAMS))
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Traceable:
     """One Python function object that JAX has been asked to trace. JAX's caches are keyed on it."""
 
@@ -81,7 +81,7 @@ class Traceable:
         return Arguments(leaves, structure, static_hash)
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Trace:
     """A call that missed JAX's fast path, from just before it is traced until it is lowered."""
 
@@ -98,7 +98,7 @@ class Trace:
     cache_key: Any = None
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Program:
     """One lowering of a function, and the executable that it is compiled to."""
 
@@ -135,7 +135,7 @@ def find_program(function: Function, traceable: Traceable | None, arguments: Arg
     return fitting[0] if len(fitting) == 1 else None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Site:
     """One place in the user's code that calls one function."""
 
@@ -150,7 +150,7 @@ class Site:
     sampled_at: float = 0.0
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Mark:
     """A variable of the jaxpr that is being traced. Old JAX renames them all when the trace ends."""
 
@@ -167,12 +167,12 @@ class Place(NamedTuple):
     identity: Any = None  # a weak reference to it
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class TapedVariable:
     aval: Any
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class TapedEquation:
     primitive: Any
     params: dict[str, Any]
@@ -184,7 +184,7 @@ class TapedEquation:
     effects: Sequence[Any] = ()
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Tape:
     """A function as it ran under differentiation, with the fields of a jaxpr. `closure` has its `constvars`."""
 
@@ -199,7 +199,7 @@ class Tape:
 # The events
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Differentiated:
     """A function was differentiated. Only the first events of a site have a tape, and the fields after it."""
 
@@ -226,26 +226,26 @@ class Differentiated:
         return any(place.mark for place in (*self.parameters, *filter(None, [self.loss])))
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class JitMade:
     """`jax.jit` was applied to a function that is not JAX's own."""
 
     name: str
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class TraceStarted:
     trace: Trace
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class TraceEnded:
     """`trace.jaxpr` is None when tracing raised, and for control flow."""
 
     trace: Trace
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class LoweringStarted:
     """`args` and `kwargs` are those of JAX's lowering function, which `standins.Lowering` can call again."""
 
@@ -254,7 +254,7 @@ class LoweringStarted:
     kwargs: dict[str, Any]
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Lowered:
     """A jaxpr was lowered to a StableHLO module."""
 
@@ -264,12 +264,12 @@ class Lowered:
     stablehlo: Any
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class CompileStarted:
     name: str
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Compiled:
     """A module was compiled, or loaded from the persistent cache. The pmap of old JAX has no `program`."""
 
@@ -282,7 +282,7 @@ class Compiled:
     is_earlier: bool = False  # it was compiled before the watch began, and has now been called
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class DispatchStarted:
     """A call is about to be dispatched from Python, as every first call is. Its donated arguments still exist."""
 
@@ -292,7 +292,7 @@ class DispatchStarted:
     args: Sequence[Any]
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Dispatch:
     """A call or an eager operation was dispatched. Its results need not be ready.
 
@@ -330,14 +330,14 @@ class Dispatch:
 _UNKNOWN = Traceable()
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class SampledDispatch:
     """Follows each of a site's first dispatches, and then fewer and fewer. It is for checks that cost more."""
 
     call: Dispatch
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class HostRead:
     """The host read a device value, in the way that `how` names, or only waited for it, when `how` is None."""
 
@@ -348,7 +348,7 @@ class HostRead:
     ended: float
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Transfer:
     """Data on the host was made into a JAX array. `dtype` is the one that was asked for, if any."""
 
@@ -357,14 +357,14 @@ class Transfer:
     dtype: Any
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Seeded:
     """A PRNG key was made from a Python integer."""
 
     seed: int
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class ClockRead:
     """The code of this frame, which is the user's or timeit's, is about to read a clock."""
 
@@ -372,12 +372,12 @@ class ClockRead:
     time: float
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Crashed:
     error: BaseException
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Finished:
     """The program has ended or is being stopped. No other event follows."""
 
@@ -409,7 +409,7 @@ class _Thread(threading.local):
     tracing = False
 
 
-@dataclass
+@record
 class Totals:
     """What the hooks have counted so far."""
 

@@ -69,7 +69,7 @@ class Value:
         return stored is None or (isinstance(stored, internals.array_class()) and stored.is_deleted())
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class CapturedStep:
     """One call. `arguments` is None when they were too large to keep; `results` then holds only the small ones."""
 

@@ -37,7 +37,7 @@ class OutOfTime(CannotReplay):
     pass
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     aval: Any
     block: Block
@@ -64,7 +64,7 @@ class Value:
         return [source for source in self.sources if source.is_float]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Block:
     """The program itself, or a body of a loop, of a `cond` or of a function with a custom rule."""
 
@@ -79,7 +79,7 @@ class Block:
         return [self.owner, *self.owner.block.owners()] if self.owner else []
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Op:
     name: str  # the primitive's, or `rule` for a call of a function with a custom derivative
     equation: Any

@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..hooks.arrays import hold_constant
 from ..hooks.events import Bus, Function, Program, Site, Traceable
 from ..hooks.internals import size_bytes
 from ..host import now
-from ..records import ReplayFailed
+from ..records import ReplayFailed, record
 from . import numpy_ops
 from .capture import MAX_LEAVES, SMALL_BYTES, CapturedStep, Settled, Value
 from .flow import Graph, OutOfTime
@@ -86,7 +86,7 @@ class Seen(NamedTuple):
         return cls(weakref.ref(leaf), None, leaf.shape) if type(leaf) is np.ndarray else cls(None, None, ())
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class History:
     """The calls from one site, of one function object. They are numbered from 1.
 

@@ -14,13 +14,14 @@ import linecache
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 from .. import frames
 from ..frames import Frame
 from ..hooks import internals, interpreter, standins
+from ..records import record
 from . import graphs
 
 Policy = Literal["nothing_saveable", "dots_with_no_batch_dims_saveable"]
@@ -36,7 +37,7 @@ class NotApplicable(Exception):
     """The text says why this step cannot be rewritten in this way."""
 
 
-@dataclass
+@record
 class Block:
     """A function of the user's, or the body of a loop, that runs several times in the loss."""
 
@@ -47,7 +48,7 @@ class Block:
     runs: int = 0
 
 
-@dataclass
+@record
 class Rewritten:
     blocks: list[Block] = field(default_factory=list)
     differentiated_at: Frame | None = None
@@ -236,7 +237,7 @@ def _loops(code: CodeType) -> list[tuple[int, int, int]]:
     return [(head.offset, head.argval, lines[head.offset] or 0) for head in heads]
 
 
-@dataclass
+@record
 class _Running:
     frame: FrameType  # kept, so that its id stays unique
     serial: int

@@ -27,7 +27,7 @@ from ..hooks import events, internals, interpreter
 from ..hooks.events import Budget, Bus, Trace, Traceable
 from ..host import now
 from ..program import graphs
-from ..records import Counted, HostDraw, StaleValue
+from ..records import Counted, HostDraw, StaleValue, record
 
 WATCHED_TRACES = 3  # of each definition; watching slows tracing down
 CALLS_PER_CLOCK_READ = 4096
@@ -146,7 +146,7 @@ def _fingerprint(value: Any, depth: int = 0) -> Any:
     return None
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Baked:
     root: Callable[[], Any]
     path: Path
@@ -305,7 +305,7 @@ def _arrays_in(value: Any) -> Iterator[Any]:
     return (leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, (np.ndarray, jax.Array)) and leaf.ndim)
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class _Known:
     """What has been learnt about one traced function object."""
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from ..host import now
 from ..program import outline
 from ..program.capture import CapturedStep, Pending, Settled
 from ..program.replay import CannotReplay
+from ..records import record
 from .work import Work, WorkWatcher
 
 MATTERS_S = 0.04  # of waiting for one call site, before it is profiled
@@ -45,7 +45,7 @@ SLOWER_WHEN_COUNTED = 3  # how many times as long as the call its counting may t
 COUNTED_ARGUMENT_BYTES = 64 << 20
 
 
-@dataclass
+@record
 class _Plan:
     """How one call site has been profiled so far."""
 
@@ -54,7 +54,7 @@ class _Plan:
     bytes: int = 0
 
 
-@dataclass
+@record
 class _Open:
     session: Any
     work: Work

@@ -20,7 +20,7 @@ from ..hooks import events, internals
 from ..hooks.events import Budget, Bus, Function, Program, Site
 from ..program import capture, graphs
 from ..program.capture import is_ready, on_host
-from ..records import KeyReuse, LoopAround
+from ..records import KeyReuse, LoopAround, record
 
 FIRST_CALLS = 64  # at each site; after these it is sampled in short bursts
 BURST_CALLS, BURST_EVERY = 3, 1024
@@ -204,7 +204,7 @@ def _sampler(equation: Any) -> str | None:
     return None
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class _Call:
     """A call that draws, with the arguments that its keys come from."""
 

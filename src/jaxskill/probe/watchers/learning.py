@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from ..program.capture import CALL_BYTES, CapturedStep
 from ..program.flow import Block, Evaluation, Graph, Op, Value, first_lane, to_host
 from ..program.kept import MAX_SERIES, CheckTime, History, KeptSteps, Sample, Seen, Series, position_among_small
 from ..program.replay import CannotReplay
+from ..records import record
 from .state import StateChecks, Trained
 
 MAX_CHECKED = 12
@@ -36,7 +37,7 @@ NO_BETTER_SHARE = 0.4  # of a constant prediction's loss. Some losses take half 
 MIN_SAME_SLICES, SAME_SHARE = 3, 1e-5
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class _Site:
     taped: list[Differentiated] = field(default_factory=list)
     calls: int = 0  # outside jit

@@ -7,7 +7,7 @@ import re
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..hooks.events import Budget, Bus, Function, Program
 from ..hooks.internals import size_bytes
 from ..host import now
 from ..program import graphs, outline
-from ..records import Floors, LargeArgument, LargeFunction, MemorySample, Share
+from ..records import Floors, LargeArgument, LargeFunction, MemorySample, Share, record
 
 MAX_FUNCTIONS = 50
 SMALLEST_PART = 16  # an argument is followed from this fraction of the floor, since several may add up to it
@@ -33,7 +33,7 @@ KEPT_SAMPLES = 120
 LOOPING_CALLS = 8  # an eager operation that has run this often is in a loop
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class _Candidate:
     """An argument that is not donated although results have its types. Its largest array stands for it."""
 

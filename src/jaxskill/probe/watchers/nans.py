@@ -29,7 +29,7 @@ from ..program.capture import (
     worst_value,
 )
 from ..program.replay import CannotReplay, Followed, OriginFinder
-from ..records import BadResult, BadValue, Origin
+from ..records import BadResult, BadValue, Origin, record
 
 MAX_REPORTS = 24
 MAX_RETURNING_FUNCTIONS = 6
@@ -45,7 +45,7 @@ INF_REPLAY_S = 5  # an Inf is often deliberate, so a healthy program is not kept
 _DECIDING = ("less", "less_equal", "greater", "greater_equal", "_argmax", "_argmin")
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class _Suspect:
     """A call whose results were not finite. It is kept, with its arguments, to be replayed if they matter."""
 

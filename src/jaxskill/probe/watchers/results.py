@@ -30,6 +30,7 @@ from ..hooks.arrays import hold
 from ..hooks.events import Bus, Program, Recorder, Site
 from ..hooks.internals import size_bytes
 from ..program import graphs
+from ..records import record
 from ..stored import Result
 
 FIRST_CALLS = 3  # of each site, whose results are kept to locate a difference
@@ -46,7 +47,7 @@ _EAGER_DERIVATION = re.compile(r"_?threefry_(split|fold_in)")  # outside `jit`, 
 _REPORTING_LIBRARIES = ("matplotlib", "tqdm", "rich", "psutil", "wandb", "mlflow", "tensorboardX")
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class _Slot:
     """One result of one call site."""
 
@@ -58,7 +59,7 @@ class _Slot:
     first: list[tuple[Any, _Made]] = field(default_factory=list)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class _Made:
     """Where an array came from, and what became of it. One that the host made has no slot."""
 
@@ -70,7 +71,7 @@ class _Made:
     read: bool = False
 
 
-@dataclass
+@record
 class _Content:
     """What one call of a program does."""
 

@@ -32,7 +32,7 @@ from .. import frames
 from ..hooks import events, internals, interpreter
 from ..hooks.arrays import hold
 from ..hooks.events import Budget, Bus, Site
-from ..records import ClosedOver, ClosedOverKind
+from ..records import ClosedOver, ClosedOverKind, record
 
 MIN_EAGER_OPS = 100  # in the whole program, before any scope is kept
 FIRST_COUNT, EARLY_COUNT = 2, 8  # a scope is kept when a site beneath it has run 2, 4 and 8 times, then 32, 128, ...
@@ -61,7 +61,7 @@ class Unkept:
     """Stands for what cannot be described, such as a file, an iterator or a huge object. Any use of it fails."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Copy:
     """The description of one value. Two differ if their types, their marks or any of their parts do."""
 
@@ -545,7 +545,7 @@ def _names_at_top_level(statement: Statement) -> frozenset[str]:
     return frozenset(node.id for node in ast.walk(outermost) if isinstance(node, ast.Name))
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Scope:
     """The variables just before a statement has finished, and so its inputs."""
 
@@ -560,7 +560,7 @@ class Scope:
         return [self.variables, *self.namespaces.values()]
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Load:
     """The dispatches that one site made beneath some statements, of which the outermost comes first."""
 

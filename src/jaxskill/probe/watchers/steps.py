@@ -10,13 +10,14 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from .. import frames, records
 from ..frames import Frame, Stack
 from ..hooks import events, internals, patching
 from ..hooks.events import Bus, Dispatch, Function, Site
 from ..host import now
+from ..records import record
 
 SETTLE_S = 2.0  # a loop that lasts this long, with nothing new compiled, has taken over from those that ended before it
 PATIENCE_S = 15.0  # and so has one that lasts this long in any case
@@ -28,7 +29,7 @@ CHARTED_CALLS = 8
 MIN_PHASE_CALLS = 4  # fewer calls from an earlier caller are counted with the later ones
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Loop:
     name: str
     site: Frame | None
@@ -45,7 +46,7 @@ class Loop:
         return self.calls * self.work_per_call
 
 
-@dataclass
+@record
 class _Compiled:
     differentiates: bool = False
     work: float = 1.0
@@ -132,7 +133,7 @@ class StepFinder:
         return best
 
 
-@dataclass
+@record
 class _Pace:
     """A thinning sample of a loop's call numbers, with their times."""
 

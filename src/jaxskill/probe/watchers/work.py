@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
@@ -27,7 +27,7 @@ from ..hooks.events import Budget, Bus, Dispatch, Function, Program, Site, Trace
 from ..host import now
 from ..program import graphs, outline
 from ..program.capture import Pending, reference_to_a_result
-from ..records import Interval, ReadSite, Timing
+from ..records import Interval, ReadSite, Timing, record
 from .sampler import Key, Seen, look
 from .steps import StepFinder
 
@@ -45,7 +45,7 @@ FINGERPRINT_ELEMENTS = 4096
 LONG_LIST = 64
 
 
-@dataclass
+@record
 class Executable:
     identity: int
     module: str
@@ -54,7 +54,7 @@ class Executable:
     memory_bytes: int
 
 
-@dataclass(eq=False)
+@record(eq=False)
 class Work:
     """The calls of one function from one line."""
 
@@ -500,7 +500,7 @@ def _is_callback(code: CodeType) -> bool:
     return is_one and frames.is_jax_file(code.co_filename)
 
 
-@dataclass
+@record
 class _Waiter:
     measured_s: float
     stopped_at: float  # when the program read its clock
