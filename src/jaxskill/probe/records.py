@@ -38,11 +38,7 @@ class _MadeOnFirstUse:
 
 
 if TYPE_CHECKING:
-    from typing_extensions import dataclass_transform
-
-    @dataclass_transform(field_specifiers=(field,))
-    def record(cls: type | None = None, *, eq: bool = True) -> Any: ...
-
+    from dataclasses import dataclass as record
 else:
 
     def record(cls: type | None = None, *, eq: bool = True) -> Any:
