@@ -234,6 +234,7 @@ class Region:
     lossy_lines: list[Frame] = field(default_factory=list)  # whose arithmetic on Python numbers needs float64
     jitted_calls: list[Frame] = field(default_factory=list)  # a function's definition, for each call of it
     compile_s: float | None = None  # null if it was not compiled
+    numbers: list[str] = field(default_factory=list)  # the arguments that are Python numbers, and are not static
 
     def holds(self, stack: Stack) -> bool:
         """Whether the work at this stack would be inside the new function."""

@@ -521,7 +521,7 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
         f"Rewrite `{evidence.sources.code(loop.at)}` as `jax.lax.scan` or `jax.lax.fori_loop`, with what the body "
         "updates as the carry. If its turns are independent, use `jax.vmap` or one array operation."
     )
-    fix += "".join(f" {sentence}" for sentence in _needs_for_a_traced_turn(evidence, loop))
+    fix += "".join(f" {sentence}" for sentence in jitting.needs_for_a_traced_turn(evidence, loop))
     builtins = () if loop.is_statement else map(iterating_builtin, evidence.sources.around(loop.at))
     if builtin := next(filter(None, builtins), None):
         what = f"loop in Python's `{builtin}`"
@@ -548,41 +548,6 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
         estimated=True,
         subject=loop,
     )
-
-
-def _needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
-    """What else must change in a `for` statement, once its variables are traced and its body runs only once."""
-    statement = evidence.sources.own_statement(loop.at)
-    if not isinstance(statement, ast.For):
-        return []
-    variables = {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
-
-    def needs_the_turn(node: ast.AST) -> bool:
-        return any(isinstance(part, ast.Name) and part.id in variables for part in ast.walk(node))
-
-    sentences: dict[str, ast.stmt | ast.expr] = {}
-    for node in (node for inner in statement.body for node in ast.walk(inner)):
-        if isinstance(node, ast.For) and needs_the_turn(node.iter):
-            sentence = (
-                "The `range` at {} depends on the turn, so write that loop as `jax.lax.fori_loop` too. Under `grad`, "
-                "give it fixed bounds, and skip turns with `jnp.where`."
-            )
-        elif isinstance(node, (ast.If, ast.IfExp)) and needs_the_turn(node.test):
-            sentence = "The `if` at {} depends on the turn, so write it with `jnp.where` or `jax.lax.cond`."
-        elif isinstance(node, ast.Subscript) and any(map(needs_the_turn, _slices(node))):
-            sentence = "The slice at {} depends on the turn: use `jax.lax.dynamic_slice`, or a mask if its size varies."
-        elif isinstance(node, ast.Subscript) and needs_the_turn(node.slice):
-            sentence = "Whatever the turn indexes, as at {}, must be a JAX array, and no list or NumPy array."
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "append":
-            sentence = "Return what is appended at {} as the output of `scan`, which stacks it."
-        else:
-            continue
-        sentences.setdefault(sentence, node)
-    return [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
-
-
-def _slices(node: ast.Subscript) -> list[ast.Slice]:
-    return [part for part in ast.walk(node.slice) if isinstance(part, ast.Slice)]
 
 
 def _nests_derivatives(evidence: Evidence, loop: Loop) -> bool:

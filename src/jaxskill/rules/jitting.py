@@ -76,8 +76,12 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
         for site in evidence.calls.sites:
             if site.stack:
                 groups.setdefault(outer_loop(evidence, site.stack), []).append(site)
-    for outer, sites in groups.items():
-        if found := _eager_ops(evidence, outer, sites):
+    callers: dict[Loop | Frame, list[Loop | Frame]] = {}  # of the loop that does the work, the busiest first
+    for outer in sorted(groups, key=lambda outer: -_count(groups[outer])):
+        inner, _ = _responsible_loop(evidence, [site for site in groups[outer] if site.kind == "op"])
+        callers.setdefault(inner or outer, []).append(outer)
+    for outers in callers.values():
+        if found := _eager_ops(evidence, outers, [site for outer in outers for site in groups[outer]]):
             yield found
 
 
@@ -89,9 +93,9 @@ def _count(sites: list[CallSite]) -> int:
     return sum(site.count for site in sites)
 
 
-def _eager_parts(evidence: Evidence, outer: Loop | Frame) -> list[Spent]:
+def _eager_parts(evidence: Evidence, outers: list[Loop | Frame]) -> list[Spent]:
     eager = (part for part in evidence.account.parts if part.is_eager and part.stack)
-    return [part for part in eager if outer_loop(evidence, part.stack) == outer]
+    return [part for part in eager if outer_loop(evidence, part.stack) in outers]
 
 
 def _on_host(parts: list[Spent]) -> list[Spent]:
@@ -130,13 +134,13 @@ def _is_hidden_behind(evidence: Evidence, step: CallSite, parts: list[Spent]) ->
     return is_device_busy and own_device_s < host_s < step_s / HIDDEN_WAIT_SHARE
 
 
-def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -> Found | None:
+def _eager_ops(evidence: Evidence, outers: list[Loop | Frame], sites: list[CallSite]) -> Found | None:
     ops = [site for site in sites if site.kind == "op"]
     count = _count(ops)
     if count < MANY_SLOW_OPS:
         return None
     loop, lines = _responsible_loop(evidence, ops)
-    step, parts = _step_beside(evidence, sites, loop, count), _eager_parts(evidence, outer)
+    step, parts = _step_beside(evidence, sites, loop, count), _eager_parts(evidence, outers)
     seconds, steady_s = _eager_cost(evidence, loop, parts, ops, step)
     arithmetic = _count([site for site in ops if not site.plumbing]) if step else count
     is_plumbing = step is not None and arithmetic < MIN_OPS_PER_STEP * step.count
@@ -181,7 +185,7 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
         message += f". The fix saves about {saving:.0%} of that"
     inner = _totals(ops, lambda site: site.stack[0])
     return Found(
-        "warning" if _is_repeated(outer, ops) and not plotter else "note",
+        "warning" if _is_repeated(outers[0], ops) and not plotter else "note",
         assembly or at,
         f"{message}.",
         fix,
@@ -192,7 +196,8 @@ def _eager_ops(evidence: Evidence, outer: Loop | Frame, sites: list[CallSite]) -
         saving=saving,
         keeps_severity=evidence.share(seconds) >= ALWAYS_WARNED_SHARE,
         estimated=True,
-        subject=outer,
+        subject=outers[0],
+        also_about=outers[1:],
     )
 
 
@@ -468,10 +473,10 @@ def _plan(
     if inner := _loops_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
         obstacles = [one for one in obstacles if one.kind != "argument"]
     if obstacles:
-        reasons = " ".join(f"{where(one.at)} {_OBSTACLES[one.kind].format(one.detail)}." for one in obstacles)
+        reasons = " ".join(_reason(evidence, one, ops) for one in obstacles)
         if inner and not any(one.kind == "long-loop" for one in obstacles):
-            reasons += f" {_advice_to_scan(inner)}"
-        rewrite = f"{reasons} Then put `{evidence.sources.statement(obstacles[0].statement)}` under `jit`."
+            reasons += f" {_advice_to_scan(evidence, inner)}"
+        rewrite = f"{reasons} Then put `{_work_of(evidence, obstacles[0].statement)}` under `jit`."
         if chosen:
             fix += f" Better still, rewrite what `jit` refuses. {rewrite}"
         else:
@@ -480,6 +485,32 @@ def _plan(
         return _Plan(fix, saving, bool(chosen))
     gains_little = any(region.holds(site.stack) for region in evidence.trials.regions for site in ops)
     return _untried_plan(evidence, at, ops, loop is not None or gains_little)
+
+
+def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> str:
+    at = obstacle.at
+    if obstacle.kind == "long-loop" and (loop := evidence.sources.outermost_loop([at])):
+        return _advice_to_scan(evidence, [loop])
+    stacks = [*(site.stack for site in ops), *(site.stack for site in evidence.reads.sites)]
+    uses_jax = any(frame[::2] == at[::2] for stack in stacks for frame in stack)
+    if obstacle.kind == "value" and not uses_jax:
+        return (
+            f"{where(at)} tests a Python value that changes: call `{at.function}` outside, and pass in what it gives. "
+            "If it decides which operations run, pass the value as a static argument, with tuples for lists."
+        )
+    return f"{where(at)} {_OBSTACLES[obstacle.kind].format(obstacle.detail)}."
+
+
+def _work_of(evidence: Evidence, at: Frame) -> str:
+    """The code of a statement that can go under `jit`. Adding its result to a list cannot."""
+    statement = evidence.sources.own_statement(at)
+    if isinstance(statement, ast.Expr) and _is_an_append(statement.value):
+        return textwrap.shorten(ast.unparse(statement.value.args[0]), MAX_CODE_LETTERS, placeholder=" ...")
+    return evidence.sources.statement(at)
+
+
+def _is_an_append(node: ast.AST) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "append" and len(node.args) == 1
 
 
 def _turns(counts: list[int]) -> int:
@@ -547,7 +578,7 @@ def _within(loop: Loop, stack: Stack) -> Stack:
 
 def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_searched: bool) -> _Plan:
     """Where the trials found nothing worth jitting. Code that they did search needs a rewrite of unknown worth."""
-    jit, statement = evidence.sources.usual_jit(at), evidence.sources.statement(at)
+    jit, statement = evidence.sources.usual_jit(at), _work_of(evidence, at)
     cut_short = evidence.trials.cut_short if evidence.run.has_state(TRIALS.name) else "the run has no trials"
     beneath = _beneath(at, ops)
     caution = _cautions(evidence, at, ops)
@@ -555,8 +586,8 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
         fix = f"Do the work of `{statement}` on whole arrays, or write the loop as `jax.lax.scan`."
         if inner := _loops_called_from(evidence, at, beneath):
             fix = (
-                f"{_advice_to_scan(inner)} Then put what `{statement}` calls under `{jit}`, only once, or each call "
-                "would compile that loop again. Close over the objects that it uses."
+                f"{_advice_to_scan(evidence, inner)} Then put what `{statement}` calls under `{jit}`, only once, or "
+                "each call would compile that loop again. Close over the objects that it uses."
             )
         return _Plan(fix + caution, saving=0.0)
     fix = f"Put the code around `{statement}` in one function under `{jit}`. Pass in and return whatever changes."
@@ -564,12 +595,51 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
     return _Plan(fix + (f" This was not tried, since {cut_short}." if cut_short else ""), saving=1.0)
 
 
-def _advice_to_scan(loops: list[Loop]) -> str:
-    return (
+def _advice_to_scan(evidence: Evidence, loops: list[Loop]) -> str:
+    advice = (
         f"Write the loop{'s' * (len(loops) > 1)} at {_places(loop.at for loop in loops)} as `jax.lax.scan`, with all "
-        "that is updated in the carry, which must start with the dtypes that it ends with. A loop of a few turns, as "
-        "over layers, can stay as it is."
+        "that is updated in the carry, which must start with the dtypes that it ends with."
     )
+    needs = (sentence for loop in loops for sentence in needs_for_a_traced_turn(evidence, loop))
+    return " ".join([advice, *needs, "A loop over layers, or of fewer than ten turns, can stay as it is."])
+
+
+def needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
+    """What else must change in a `for` statement, once its variables are traced and its body runs only once."""
+    statement = evidence.sources.own_statement(loop.at)
+    if not isinstance(statement, ast.For):
+        return []
+    variables = {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
+
+    def needs_the_turn(node: ast.AST) -> bool:
+        return any(isinstance(part, ast.Name) and part.id in variables for part in ast.walk(node))
+
+    sentences: dict[str, ast.stmt | ast.expr] = {}
+    for node in (node for inner in statement.body for node in ast.walk(inner)):
+        if isinstance(node, ast.For) and needs_the_turn(node.iter):
+            sentence = (
+                "The `range` at {} depends on the turn, so write that loop as `jax.lax.fori_loop` too. Under `grad`, "
+                "give it fixed bounds, and skip turns with `jnp.where`."
+            )
+        elif isinstance(node, (ast.If, ast.IfExp)) and needs_the_turn(node.test):
+            sentence = "The `if` at {} depends on the turn, so write it with `jnp.where` or `jax.lax.cond`."
+        elif isinstance(node, ast.Subscript) and any(map(needs_the_turn, _slices(node))):
+            sentence = "The slice at {} depends on the turn: use `jax.lax.dynamic_slice`, or a mask if its size varies."
+        elif isinstance(node, ast.Subscript) and needs_the_turn(node.slice):
+            sentence = "Whatever the turn indexes, as at {}, must be a JAX array, and no list or NumPy array."
+        elif _is_an_append(node):
+            sentence = (
+                "Return what is appended at {} as the output of `scan`, which stacks it. If later turns read that "
+                "list, carry just what they need, such as its last item or its sum."
+            )
+        else:
+            continue
+        sentences.setdefault(sentence, node)
+    return [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
+
+
+def _slices(node: ast.Subscript) -> list[ast.Slice]:
+    return [part for part in ast.walk(node.slice) if isinstance(part, ast.Slice)]
 
 
 def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
@@ -577,7 +647,10 @@ def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
     called = [at, *(frame for site in _beneath(at, ops) for frame in _called_by(at, site.stack))]
     cautions = evidence.keep_out_of_jit(called)
     if reads := {site.stack[0] for site in _beneath(at, evidence.reads.sites)}:
-        cautions += f" Values are read on the host at {_places(reads)}: keep them as arrays, and read them outside."
+        cautions += (
+            f" Values are read on the host at {_places(reads)}: use `jnp.where` for an `if`, and `jnp` for `np` or "
+            "Python's `max`. Return any other value as an array, and read it outside."
+        )
     if sized := {frame for frame in called if _SIZED_BY_VALUES.search(evidence.sources.statement(frame))}:
         cautions += (
             f" The shape of the result at {_places(sized)} depends on values, which `jit` refuses: pass `size=`, or "
@@ -623,7 +696,8 @@ def _advice(region: Region) -> str:
         if region.traced or region.static:
             sentences.append(f"Pass it {named(region.traced + region.static)}.")
     if region.jit == "eqx.filter_jit":
-        sentences.append("If a Python number changes, pass it as an array.")
+        numbers = f"Pass {named(region.numbers)} through `jnp.asarray`" if region.numbers else "Pass numbers as arrays"
+        sentences.append(f"{numbers}, since it compiles again for each new value of a Python number.")
     elif region.static:
         sentences.append(f"Mark {named(region.static)} static.")
     if parts := [text for text in region.traced if text.partition(".")[0] in region.static]:

@@ -934,6 +934,9 @@ class _Trial:
             operations=len(traced.jaxpr.eqns),
             is_loop_body=is_counting and span == holder.body,
             lossy_lines=traced.lossy_lines,
+            numbers=[
+                text for text in roles if roles[text] != "static" and isinstance(interface.arguments[text], _NUMBERS)
+            ],
             jitted_calls=graphs.jitted_calls(traced.jaxpr),
         )
 
