@@ -421,7 +421,7 @@ LOSING_SHARE = 0.03  # of the run, by which compiling must exceed a saving befor
 MAX_OBSTACLES = 2
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
-_SIZED_BY_VALUES = re.compile(r"\.(unique|(flat)?nonzero|argwhere|(setdiff|setxor|intersect|union)1d)\((?!.*size=)")
+_SIZED_BY_VALUES = re.compile(r"unique|(flat)?nonzero|argwhere|(setdiff|setxor|intersect|union)1d")
 _OBSTACLES: dict[JitObstacleKind, str] = {
     "value": "needs a value on the host: use `jnp.where` for an `if`, and `jnp` for `np` or Python's `max`",
     "mask": "indexes with a boolean mask: use `jnp.where`",
@@ -480,7 +480,8 @@ def _plan(
         if chosen:
             fix += f" Better still, rewrite what `jit` refuses. {rewrite}"
         else:
-            fix = f"`jit` refuses this. {rewrite}{_cautions(evidence, obstacles[0].statement, ops)}"
+            cautions = _cautions(evidence, obstacles[0].statement, ops, explained=[one.at for one in obstacles])
+            fix = f"`jit` refuses this. {rewrite}{cautions}"
     if fix:
         return _Plan(fix, saving, bool(chosen))
     gains_little = any(region.holds(site.stack) for region in evidence.trials.regions for site in ops)
@@ -491,6 +492,8 @@ def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> s
     at = obstacle.at
     if obstacle.kind == "long-loop" and (loop := evidence.sources.outermost_loop([at])):
         return _advice_to_scan(evidence, [loop])
+    if obstacle.kind == "value" and _is_sized_by_values(evidence, at):
+        return _advice_on_sizes([at])
     stacks = [*(site.stack for site in ops), *(site.stack for site in evidence.reads.sites)]
     uses_jax = any(frame[::2] == at[::2] for stack in stacks for frame in stack)
     if obstacle.kind == "value" and not uses_jax:
@@ -560,8 +563,12 @@ def _costliest_obstacles(evidence: Evidence, loop: Loop | None, shares: list[tup
     if loop:
         shares = [(_within(loop, stack), share) for stack, share in shares]
     costs: dict[Frame, tuple[float, JitObstacle]] = {}
+    plotting = (part for part in evidence.account.parts if part.callee and package(part.callee) in PLOTTING)
+    drawing = {evidence.sources.own_statement(frame) for part in plotting for frame in part.stack}
     for obstacle in (one for one in evidence.trials.obstacles if one.kind in _OBSTACLES):
         statement = evidence.sources.own_statement(obstacle.statement)
+        if statement in drawing:  # which no rewrite could put under `jit`
+            continue
         may_run_the_loop = obstacle.kind == "effect" and obstacle.at == obstacle.statement  # as SciPy's solvers do
         beneath = ((stack[:1] if may_run_the_loop else stack, share) for stack, share in shares)
         holding = (share for stack, share in beneath if statement in map(evidence.sources.own_statement, stack))
@@ -642,7 +649,7 @@ def _slices(node: ast.Subscript) -> list[ast.Slice]:
     return [part for part in ast.walk(node.slice) if isinstance(part, ast.Slice)]
 
 
-def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
+def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite], explained: Iterable[Frame] = ()) -> str:
     """A trial stops at its first obstacle. These are all that the run and the source show beneath a line."""
     called = [at, *(frame for site in _beneath(at, ops) for frame in _called_by(at, site.stack))]
     cautions = evidence.keep_out_of_jit(called)
@@ -651,12 +658,28 @@ def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite]) -> str:
             f" Values are read on the host at {_places(reads)}: use `jnp.where` for an `if`, and `jnp` for `np` or "
             "Python's `max`. Return any other value as an array, and read it outside."
         )
-    if sized := {frame for frame in called if _SIZED_BY_VALUES.search(evidence.sources.statement(frame))}:
-        cautions += (
-            f" The shape of the result at {_places(sized)} depends on values, which `jit` refuses: pass `size=`, or "
-            "compute it and its inputs with NumPy if they never change."
-        )
+    if sized := {frame for frame in called if _is_sized_by_values(evidence, frame)} - set(explained):
+        cautions += f" {_advice_on_sizes(sized)}"
     return cautions
+
+
+def _is_sized_by_values(evidence: Evidence, at: Frame) -> bool:
+    """Whether the statement calls a function such as `unique`, or `where` with only a condition, without `size=`."""
+    statement = evidence.sources.own_statement(at)
+    nodes = ast.walk(statement) if statement and not hasattr(statement, "body") else ()
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        name, keywords = getattr(call.func, "attr", ""), {keyword.arg for keyword in call.keywords}
+        gives_indices = name == "where" and len(call.args) == 1 and not keywords
+        if gives_indices or (_SIZED_BY_VALUES.fullmatch(name) and "size" not in keywords):
+            return True
+    return False
+
+
+def _advice_on_sizes(lines: Iterable[Frame]) -> str:
+    return (
+        f"The shape of the result at {_places(lines)} depends on values, which `jit` refuses: pass `size=`, or "
+        "compute it and its inputs with NumPy if they never change."
+    )
 
 
 def _called_by(at: Frame, stack: Stack) -> Stack:
