@@ -466,8 +466,8 @@ def _plan(
     if candidates and not chosen:
         _, best = candidates[0]
         warning = f"Compiling that took {show_ms(1e3 * (best.compile_s or 0))}, so it pays only in a longer run."
-        return _Plan(f"{_advice(best)} {warning}", saving=0.0, is_tried=True)
-    saving, fixes = sum(share for share, _ in chosen), [_advice(region) for _, region in chosen]
+        return _Plan(f"{_advice(evidence, best)} {warning}", saving=0.0, is_tried=True)
+    saving, fixes = sum(share for share, _ in chosen), [_advice(evidence, region) for _, region in chosen]
     fix = " ".join(f"({number}) {one}" for number, one in enumerate(fixes, 1)) if fixes[1:] else "".join(fixes)
     obstacles = _costliest_obstacles(evidence, loop, shares) if saving < SMALL_SAVING else []
     if inner := _loops_called_from(evidence, at, _beneath(at, ops)):  # the trial stopped before it met that loop
@@ -697,10 +697,10 @@ def _loops_called_from(evidence: Evidence, at: Frame, beneath: list[CallSite]) -
 
 def tried_fix(evidence: Evidence, stack: Stack) -> str | None:
     """How to put the work at this stack under one `jit`, so that it is compiled as a whole, and only once."""
-    return next((_advice(region) for region in evidence.trials.regions if region.holds(stack)), None)
+    return next((_advice(evidence, region) for region in evidence.trials.regions if region.holds(stack)), None)
 
 
-def _advice(region: Region) -> str:
+def _advice(evidence: Evidence, region: Region) -> str:
     """It spells out the new function's arguments and results, since a variable that it closes over is frozen."""
 
     def named(names: Iterable[str]) -> str:
@@ -744,11 +744,23 @@ def _advice(region: Region) -> str:
         sentences.append(f"Return {named(region.results)}, and assign what it returns outside.")
     if region.containers:
         sentences.append(f"Return {named(region.containers)} too, and update the original from that in place.")
+    carried = [text for text in region.traced if text in region.results]
+    if carried and _starts_with_weak_types(evidence, region):
+        sentences.append(
+            f"Before the first call, replace each array `a` in {named(carried)} by "
+            "`jnp.asarray(a, jnp.result_type(a))`. Some start with a weak type, so it would compile twice."
+        )
     if region.is_loop_body and not (region.outside or region.containers) and region.jit == "jax.jit":
-        is_carried = not set(region.traced).isdisjoint(region.results)
-        form = "jax.lax.scan" if is_carried else "jax.vmap"
+        form = "jax.lax.scan" if carried else "jax.vmap"
         sentences.append(f"Better still, move the whole loop into that jitted function, as `{form}`.")
     return " ".join(sentences)
+
+
+def _starts_with_weak_types(evidence: Evidence, region: Region) -> bool:
+    """The trial sees only later turns. A jitted function in the region shows what changed after the first."""
+    changes = (change for row in evidence.builds.repeated if row.kind == "jit" for change in row.changes)
+    differences = (what for change in changes if region.holds(change.stack) for what in change.what)
+    return any(what.aspect == "weak" and what.old for what in differences)
 
 
 def _what_to_put(region: Region) -> str:
