@@ -61,7 +61,8 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
     counts only once it takes 200 ms and a fifth of the run, or a tenth of the run and 40% of the steady step. The cost
     is the sampled time that JAX spent on the host for those lines, plus half of the device time of their element-wise
     operations. Beside a step that keeps the device busy, only the time in which it is idle counts. Where two loops in
-    turn call one function, its operations are shared between them by a sample, to within about a quarter.
+    turn call one function, its operations are shared between them by a sample, to within about a quarter. A loop that
+    several lines call is reported once.
 
     The fix names up to three places to put under `jit`, with their arguments and results. `evidence.fix_was_traced`
     says that just those functions were traced when the program had ended, and that they froze nothing which was seen to
@@ -524,9 +525,13 @@ def _turns(counts: list[int]) -> int:
 
 
 def _is_a_loss(evidence: Evidence, region: Region, saved_s: float) -> bool:
-    """Whether the new function took longer to compile than it saves, with the compilations that it replaces."""
+    return _measured_extra_s(evidence, region) > saved_s + LOSING_SHARE * evidence.wall_s
+
+
+def _measured_extra_s(evidence: Evidence, region: Region) -> float:
+    """How much longer the trial's function took to compile than all that it replaces."""
     compiling = (part for part in evidence.account.parts if part.activity == "compile" and region.holds(part.stack))
-    return (region.compile_s or 0) > saved_s + total(compiling)[0] + LOSING_SHARE * evidence.wall_s
+    return max(0.0, (region.compile_s or 0) - total(compiling)[0])
 
 
 def _added_compile_s(evidence: Evidence, region: Region) -> float:
@@ -537,7 +542,7 @@ def _added_compile_s(evidence: Evidence, region: Region) -> float:
         compiling = (part for part in evidence.account.parts if part.activity == "compile" and part.build in builds)
         if compiles := sum(build.compiles for build in builds):
             seconds += total(compiling)[0] * max(0, calls / compiles - 1)
-    return seconds
+    return seconds if region.compile_s is None else min(seconds, _measured_extra_s(evidence, region))
 
 
 def _share_left(region: Region, turns: int, samples: list[Spent]) -> float:
