@@ -499,7 +499,7 @@ def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> s
     uses_jax = any(frame[::2] == at[::2] for stack in stacks for frame in stack)
     if obstacle.kind == "value" and not uses_jax:
         return (
-            f"{where(at)} tests a Python value that changes: call `{at.function}` outside, and pass in what it gives. "
+            f"{where(at)} tests a Python value that changes: run that code outside, and pass in what it gives. "
             "If it decides which operations run, pass the value as a static argument, with tuples for lists."
         )
     return f"{where(at)} {_OBSTACLES[obstacle.kind].format(obstacle.detail)}."
