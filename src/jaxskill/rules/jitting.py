@@ -423,8 +423,9 @@ MAX_OBSTACLES = 2
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
 _SIZED_BY_VALUES = re.compile(r"unique|(flat)?nonzero|argwhere|(setdiff|setxor|intersect|union)1d")
+_STAY_ON_DEVICE = "use `jnp.where` for an `if`, and `jnp` for `np` or Python's `max`"
 _OBSTACLES: dict[JitObstacleKind, str] = {
-    "value": "needs a value on the host: use `jnp.where` for an `if`, and `jnp` for `np` or Python's `max`",
+    "value": f"needs a value on the host: {_STAY_ON_DEVICE}",
     "mask": "indexes with a boolean mask: use `jnp.where`",
     "slice": "has a slice whose bounds change: use `jax.lax.dynamic_slice`",
     "effect": "calls `{}`, which would run only once: call that outside, and pass in what it gives",
@@ -495,9 +496,7 @@ def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> s
         return _advice_to_scan(evidence, [loop])
     if obstacle.kind == "value" and _is_sized_by_values(evidence, at):
         return _advice_on_sizes([at])
-    stacks = [*(site.stack for site in ops), *(site.stack for site in evidence.reads.sites)]
-    uses_jax = any(frame[::2] == at[::2] for stack in stacks for frame in stack)
-    if obstacle.kind == "value" and not uses_jax:
+    if obstacle.kind == "value" and not _uses_jax(evidence, at, ops):
         return (
             f"{where(at)} tests a Python value that changes: run that code outside, and pass in what it gives. "
             "If it decides which operations run, pass the value as a static argument, with tuples for lists."
@@ -505,12 +504,22 @@ def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> s
     return f"{where(at)} {_OBSTACLES[obstacle.kind].format(obstacle.detail)}."
 
 
+def _uses_jax(evidence: Evidence, at: Frame, ops: list[CallSite]) -> bool:
+    """Whether the function that holds this line was seen to dispatch an operation, or to read an array."""
+    stacks = [*(site.stack for site in ops), *(site.stack for site in evidence.reads.sites)]
+    return any(frame[::2] == at[::2] for stack in stacks for frame in stack)
+
+
 def _work_of(evidence: Evidence, at: Frame) -> str:
     """The code of a statement that can go under `jit`. Adding its result to a list cannot."""
     statement = evidence.sources.own_statement(at)
     if isinstance(statement, ast.Expr) and _is_an_append(statement.value):
-        return textwrap.shorten(ast.unparse(statement.value.args[0]), MAX_CODE_LETTERS, placeholder=" ...")
+        return _shortened(ast.unparse(statement.value.args[0]))
     return evidence.sources.statement(at)
+
+
+def _shortened(expression: str) -> str:
+    return textwrap.shorten(expression, MAX_CODE_LETTERS, placeholder=" ...")
 
 
 def _is_an_append(node: ast.AST) -> TypeGuard[ast.Call]:
@@ -569,7 +578,8 @@ def _costliest_obstacles(evidence: Evidence, loop: Loop | None, shares: list[tup
         shares = [(_within(loop, stack), share) for stack, share in shares]
     costs: dict[Frame, tuple[float, JitObstacle]] = {}
     plotting = (part for part in evidence.account.parts if part.callee and package(part.callee) in PLOTTING)
-    drawing = {evidence.sources.own_statement(frame) for part in plotting for frame in part.stack}
+    plotting_lines = {frame for part in plotting for frame in part.stack}
+    drawing = set(map(evidence.sources.own_statement, plotting_lines))
     for obstacle in (one for one in evidence.trials.obstacles if one.kind in _OBSTACLES):
         statement = evidence.sources.own_statement(obstacle.statement)
         if statement in drawing:  # which no rewrite could put under `jit`
@@ -660,8 +670,8 @@ def _cautions(evidence: Evidence, at: Frame, ops: list[CallSite], explained: Ite
     cautions = evidence.keep_out_of_jit(called)
     if reads := {site.stack[0] for site in _beneath(at, evidence.reads.sites)}:
         cautions += (
-            f" Values are read on the host at {_places(reads)}: use `jnp.where` for an `if`, and `jnp` for `np` or "
-            "Python's `max`. Return any other value as an array, and read it outside."
+            f" Values are read on the host at {_places(reads)}: {_STAY_ON_DEVICE}. Return any other value as an "
+            "array, and read it outside."
         )
     if sized := {frame for frame in called if _is_sized_by_values(evidence, frame)} - set(explained):
         cautions += f" {_advice_on_sizes(sized)}"
@@ -770,7 +780,7 @@ def _starts_with_weak_types(evidence: Evidence, region: Region) -> bool:
 
 def _what_to_put(region: Region) -> str:
     if region.expression:
-        return f"`{textwrap.shorten(region.expression, MAX_CODE_LETTERS, placeholder=' ...')}` at {where(region.at)}"
+        return f"`{_shortened(region.expression)}` at {where(region.at)}"
     if region.last_line == region.at.line:
         return f"the statement at {where(region.at)}"
     return f"the lines from {where(region.at)} to {region.last_line}"
