@@ -83,7 +83,7 @@ class Run:
         return next(reversed(self.records(kind)), None)
 
     def has_state(self, name: str) -> bool:
-        return (self.path / f"{name}.state.json").is_file()
+        return os.path.isfile(os.path.join(self.path, f"{name}.state.json"))
 
     def state(self, state: State[T]) -> T | None:
         """The latest snapshot of this state, or None if there is none."""

@@ -129,7 +129,7 @@ def pretty_memory_stats(device: Any = None, override: Mapping[str, int] | None =
         import jax
 
         device = jax.local_devices()[0]
-    name, stats = array_facts.device_name(device), array_facts.allocator(device) if override is None else override
+    name, stats = array_facts.device_name(device), internals.allocator(device) if override is None else override
     if not stats:
         census = array_facts.Census()
         held = sum(total["live_bytes"] for total in census.take([])[1] if total["device"] == name)

@@ -14,18 +14,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from jaxskill import cache, errors, runs
 from jaxskill.answer import Location, Remarks, location, progress, show_path
-from jaxskill.launch.isolation import Isolation
 from jaxskill.launch.process import LOG_HEAD_BYTES, LOG_TAIL_BYTES, Process, Workers
 from jaxskill.launch.settings import Interpreter, Launch, choose_interpreter, explain_flag_death
 from jaxskill.launch.target import Notebook, Target, parse_mesh
 from jaxskill.probe import host, records
 from jaxskill.probe.frames import Stack
+from jaxskill.probe.records import record
+
+if TYPE_CHECKING:
+    from jaxskill.launch.isolation import Isolation
 
 _BOOT = Path(__file__).parent.parent / "probe" / "boot.py"
 TICK_S = 0.5
@@ -49,7 +51,7 @@ class Program(TypedDict):
     stderr_tail: str
 
 
-@dataclass(frozen=True)
+@record
 class Outcome:
     """Under a command, `run` belongs to the one process that answers, unless the task merges them all."""
 
@@ -342,7 +344,7 @@ def asking(command: str, python: Interpreter, launch: Launch, **options: object)
             yield running
 
 
-@dataclass(frozen=True)
+@record
 class Observed:
     """What the probe saw of an install. A part that it did not reach is None, or is empty."""
 

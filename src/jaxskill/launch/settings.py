@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import re
 import shutil
@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxskill import cache
 from jaxskill.answer import Remarks
@@ -135,17 +135,17 @@ class Launch:
 
 
 # Finds JAX without importing it. The working directory leaves the path first, so that a folder named jax is no match.
+# The answer is a Python literal, since every run would wait for the import of `json`.
 _QUESTION = """
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
-import importlib.util, json
+import importlib.util
 spec = importlib.util.find_spec("jax")
-print("\\n" + json.dumps([sys.executable, list(sys.version_info[:3]), spec and spec.origin]))
+print("\\n" + ascii([sys.executable, sys.version_info[:3], spec and spec.origin]))
 """
 
 
-@dataclass(frozen=True)
-class Interpreter:
+class Interpreter(NamedTuple):
     executable: str
     version: tuple[int, ...]
     jax_file: str | None  # jax/__init__.py, when it has JAX
@@ -161,13 +161,14 @@ def _ask(path: str) -> subprocess.Popen[bytes]:
 def _inspect(path: str) -> Interpreter | None:
     """None when `path` is no working Python 3."""
     try:
-        executable, version, jax_file = json.loads(_ask(path).communicate(timeout=60)[0].splitlines()[-1])
+        answer = _ask(path).communicate(timeout=60)[0].splitlines()[-1]
+        executable, version, jax_file = ast.literal_eval(answer.decode())
     except subprocess.TimeoutExpired:
         _ask(path).kill()
         return None
-    except (OSError, ValueError, TypeError, IndexError):
+    except (OSError, ValueError, SyntaxError, TypeError, IndexError):
         return None
-    return Interpreter(executable, tuple(version), jax_file)
+    return Interpreter(executable, version, jax_file)
 
 
 def ask_ahead(requested: str | None, near: str | None) -> None:

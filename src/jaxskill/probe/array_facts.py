@@ -147,19 +147,6 @@ def kind_of(value: Any) -> Kind | None:
     return "abstract" if issubclass(kind, jax.ShapeDtypeStruct) else None
 
 
-def is_key(value: Any) -> bool:
-    """Whether an array, or its abstract value, holds typed PRNG keys."""
-    dtypes = sys.modules["jax"].dtypes
-    return hasattr(value, "dtype") and dtypes.issubdtype(value.dtype, dtypes.prng_key)
-
-
-def is_any_key(value: Any) -> bool:
-    """A typed PRNG key, or an array of the raw ones that `PRNGKey` makes."""
-    if "jax" not in sys.modules or not hasattr(value, "dtype"):
-        return False
-    return is_key(value) or (value.dtype == "uint32" and value.shape[-1:] == (2,))
-
-
 def describe(array: Any, *, stats: bool = False, value: bool = False) -> Facts:
     """`stats` and `value` (of a scalar) read the contents, where this process holds them all."""
     kind = kind_of(array)
@@ -263,13 +250,6 @@ def _grid(sharding: Any, shape: tuple[int, ...]) -> tuple[dict[str, int], list[l
 
 def device_name(device: Any) -> str:
     return f"{device.platform}:{device.id}"
-
-
-def allocator(device: Any) -> dict[str, int] | None:
-    try:
-        return device.memory_stats() or None
-    except RuntimeError:  # a device that exists only for the compiler
-        return None
 
 
 def ask_compiler(tracer: Any, callback: Callable[[Placement], None]) -> str | None:
@@ -594,6 +574,6 @@ def _device_totals(buffers: set[Buffer]) -> list[DeviceTotal]:
     for device in (device for backend in backends for device in backend.local_devices()):
         name = device_name(device)
         if device.platform != "cpu" or len(backends) == 1 or sizes[name, False]:
-            live, offloaded, stats = sizes[name, False], sizes[name, True], allocator(device)
+            live, offloaded, stats = sizes[name, False], sizes[name, True], internals.allocator(device)
             totals.append(DeviceTotal(device=name, live_bytes=live, offloaded_bytes=offloaded, allocator=stats))
     return totals

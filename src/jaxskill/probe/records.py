@@ -514,7 +514,7 @@ class KeyReuse:
 KEYS = State("keys", list[KeyReuse])
 
 
-@dataclass(frozen=True)
+@record
 class Operation:
     primitive: str
     stack: Stack
@@ -522,7 +522,7 @@ class Operation:
     iteration: int | None
 
 
-@dataclass(frozen=True)
+@record
 class Origin:
     """Where a NaN or Inf came from. The fields of an operation are set when `made` is "op"."""
 
@@ -694,7 +694,7 @@ GROWTH = State("growth", Growth)
 # collect-profile
 
 
-@dataclass(frozen=True)
+@record
 class ProfilePlan:
     """What the command line asks the probe to record."""
 

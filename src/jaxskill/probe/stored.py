@@ -24,10 +24,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from . import array_facts, frames, records
-from .array_facts import is_key
+from . import frames, records
 from .frames import Frame
 from .hooks import internals
+from .hooks.internals import is_key
 
 # One leaf: its name, and either `text`, or `dtype` and `shape` with where its bytes are (`file` and `offset`).
 # A part of a stored array holds the `array` itself.
@@ -125,7 +125,7 @@ def to_host(value: Any) -> Any:
     import numpy as np
 
     jax = sys.modules.get("jax")
-    return np.asarray(jax.random.key_data(value) if jax and array_facts.is_key(value) else value, order="C")
+    return np.asarray(jax.random.key_data(value) if jax and internals.is_key(value) else value, order="C")
 
 
 def store(leaves: Iterable[tuple[str, Any]], file: str) -> list[Entry]:

@@ -227,7 +227,7 @@ def _why_blind(rule: Rule, evidence: Evidence) -> str | None:
     needed, calls, run = rule.watchers, evidence.calls, evidence.run
     if not needed or evidence.is_only_compiled:
         return None
-    for failure in run.records(records.HookFailed):
+    for failure in evidence.failed_hooks:
         if failure.hook in (*needed, "calls") or (
             failure.hook == "recent" and needed & {"nans", "precision", "device", "learning", "values"}
         ):
@@ -251,7 +251,7 @@ def _why_blind(rule: Rule, evidence: Evidence) -> str | None:
 
 
 def _limits_reached(rule: Rule, evidence: Evidence) -> Iterator[Unchecked]:
-    for gap in evidence.run.records(records.Gap):
+    for gap in evidence.gaps:
         if gap.evidence in rule.reads or gap.evidence in rule.watchers & {"learning"}:
             yield Unchecked(gap.reason, gap.sampled)
 

@@ -149,6 +149,14 @@ class Evidence:
         return self.run.state(records.CLOCKS) or []
 
     @functools.cached_property
+    def failed_hooks(self) -> list[records.HookFailed]:
+        return self.run.records(records.HookFailed)
+
+    @functools.cached_property
+    def gaps(self) -> list[records.Gap]:
+        return self.run.records(records.Gap)
+
+    @functools.cached_property
     def keys(self) -> list[records.KeyReuse]:
         return self.run.state(records.KEYS) or []
 
@@ -196,7 +204,7 @@ class Evidence:
         """Set for a process that was only sampled from outside."""
         return self.run.state(diagnosis_records.LIVE)
 
-    @property
+    @functools.cached_property
     def is_only_compiled(self) -> bool:
         """Whether this is a step that was compiled for a `--target`, and never ran."""
         return (
@@ -717,7 +725,12 @@ def _part(node: ast.expr, key: str) -> ast.expr | None:
 
 
 def _is_call_of(node: ast.AST, pattern: str) -> bool:
-    return isinstance(node, ast.Call) and re.fullmatch(pattern, ast.unparse(node.func)) is not None
+    return isinstance(node, ast.Call) and re.fullmatch(pattern, _callee_text(node)) is not None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _callee_text(call: ast.Call) -> str:
+    return ast.unparse(call.func)
 
 
 def is_impure_call(node: ast.AST, source: str) -> TypeGuard[ast.Call]:

@@ -150,7 +150,7 @@ class Site:
     sampled_at: float = 0.0
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Mark:
     """A variable of the jaxpr that is being traced. Old JAX renames them all when the trace ends."""
 
@@ -172,7 +172,7 @@ class TapedVariable:
     aval: Any
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class TapedEquation:
     primitive: Any
     params: dict[str, Any]
@@ -199,7 +199,7 @@ class Tape:
 # The events
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Differentiated:
     """A function was differentiated. Only the first events of a site have a tape, and the fields after it."""
 
@@ -226,26 +226,26 @@ class Differentiated:
         return any(place.mark for place in (*self.parameters, *filter(None, [self.loss])))
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class JitMade:
     """`jax.jit` was applied to a function that is not JAX's own."""
 
     name: str
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class TraceStarted:
     trace: Trace
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class TraceEnded:
     """`trace.jaxpr` is None when tracing raised, and for control flow."""
 
     trace: Trace
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class LoweringStarted:
     """`args` and `kwargs` are those of JAX's lowering function, which `standins.Lowering` can call again."""
 
@@ -254,7 +254,7 @@ class LoweringStarted:
     kwargs: dict[str, Any]
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Lowered:
     """A jaxpr was lowered to a StableHLO module."""
 
@@ -264,12 +264,12 @@ class Lowered:
     stablehlo: Any
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class CompileStarted:
     name: str
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Compiled:
     """A module was compiled, or loaded from the persistent cache. The pmap of old JAX has no `program`."""
 
@@ -282,7 +282,7 @@ class Compiled:
     is_earlier: bool = False  # it was compiled before the watch began, and has now been called
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class DispatchStarted:
     """A call is about to be dispatched from Python, as every first call is. Its donated arguments still exist."""
 
@@ -330,14 +330,14 @@ class Dispatch:
 _UNKNOWN = Traceable()
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class SampledDispatch:
     """Follows each of a site's first dispatches, and then fewer and fewer. It is for checks that cost more."""
 
     call: Dispatch
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class HostRead:
     """The host read a device value, in the way that `how` names, or only waited for it, when `how` is None."""
 
@@ -348,7 +348,7 @@ class HostRead:
     ended: float
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Transfer:
     """Data on the host was made into a JAX array. `dtype` is the one that was asked for, if any."""
 
@@ -357,14 +357,14 @@ class Transfer:
     dtype: Any
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Seeded:
     """A PRNG key was made from a Python integer."""
 
     seed: int
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class ClockRead:
     """The code of this frame, which is the user's or timeit's, is about to read a clock."""
 
@@ -372,12 +372,12 @@ class ClockRead:
     time: float
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Crashed:
     error: BaseException
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@record(eq=False)
 class Finished:
     """The program has ended or is being stopped. No other event follows."""
 

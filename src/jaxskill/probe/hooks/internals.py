@@ -243,6 +243,13 @@ def temp_bytes(executable: Any) -> int | None:
     return None
 
 
+def allocator(device: Any) -> dict[str, int] | None:
+    try:
+        return device.memory_stats() or None
+    except RuntimeError:  # a device that exists only for the compiler
+        return None
+
+
 def module_name(stablehlo: Any) -> str:
     return stablehlo.operation.attributes["sym_name"].value
 
@@ -291,6 +298,19 @@ def is_inexact(dtype: Any) -> bool:
 def is_float(value: Any) -> bool:
     """Also for a complex value."""
     return is_inexact(value.dtype) if hasattr(value, "dtype") else isinstance(value, (float, complex))
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array, or its abstract value, holds typed PRNG keys."""
+    dtypes = sys.modules["jax"].dtypes
+    return hasattr(value, "dtype") and dtypes.issubdtype(value.dtype, dtypes.prng_key)
+
+
+def is_any_key(value: Any) -> bool:
+    """A typed PRNG key, or an array of the raw ones that `PRNGKey` makes."""
+    if "jax" not in sys.modules or not hasattr(value, "dtype"):
+        return False
+    return is_key(value) or (value.dtype == "uint32" and value.shape[-1:] == (2,))
 
 
 def is_x64_enabled() -> bool:

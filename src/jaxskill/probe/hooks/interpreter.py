@@ -21,7 +21,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any, NamedTuple
@@ -213,7 +213,107 @@ def _empty_snapshots_above(frame: FrameType) -> None:
             _empty_snapshot(caller)
 
 
+# Events in the user's code alone, from Python 3.12
+
+HAS_MONITORING = sys.version_info >= (3, 12)
+_MONITORING_TOOLS = (4, 3)  # the numbers that Python reserves for no kind of tool. A watch inside a run needs both.
+
+
+class _Monitor:
+    """Asks `sys.monitoring` for events in the user's functions, so that JAX's own run at their full speed.
+
+    A listener gets the frame, and then what `sys.monitoring` passes after the code. It may return `disable`, to hear no
+    more of that instruction.
+    """
+
+    def __init__(self) -> None:
+        self._api = api = vars(sys)["monitoring"]
+        self.disable = api.DISABLE
+        self._tool = min(_MONITORING_TOOLS, key=lambda tool: api.get_tool(tool) is not None)
+        self._listeners: dict[str, list[Callable[..., object]]] = {"CALL": [], "LINE": []}
+        # By id, since the code objects of two files can be equal.
+        self._codes: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+        api.use_tool_id(self._tool, "jaxskill")
+        for name, listeners in self._listeners.items():
+            api.register_callback(self._tool, getattr(api.events, name), functools.partial(self._deliver, listeners))
+        api.register_callback(self._tool, api.events.PY_START, self.starting)
+        api.set_events(self._tool, api.events.PY_START)
+        api.restart_events()  # those that an earlier watch switched off
+        self._silence = atexit.register(functools.partial(api.set_events, self._tool, 0))  # before names are emptied
+        on_undo(self._close)
+        for running in frames.codes_until(sys._getframe(), None):
+            self.starting(running, 0)
+
+    def listen(self, name: str, listener: Callable[..., object]) -> None:
+        self._listeners[name].append(listener)
+        self._ask_for_events(self._codes.copy().values())
+
+    def stop_listening(self, name: str, listener: Callable[..., object]) -> None:
+        if listener in self._listeners[name]:
+            self._listeners[name].remove(listener)
+            self._ask_for_events(self._codes.copy().values())
+
+    def starting(self, code: CodeType, offset: int) -> object:
+        if _runs_users_lines(code):
+            self._codes[id(code)] = code
+            self._ask_for_events([code])
+        return self.disable
+
+    def _ask_for_events(self, codes: Iterable[CodeType]) -> None:
+        wanted = sum(getattr(self._api.events, name) for name, listeners in self._listeners.items() if listeners)
+        for code in codes:
+            self._api.set_local_events(self._tool, code, wanted)
+
+    def _deliver(self, listeners: list[Callable[..., object]], code: CodeType, *details: Any) -> object:
+        frame, answer = sys._getframe(1), None
+        for listener in listeners.copy():
+            answer = listener(frame, *details)
+        return answer
+
+    def _close(self) -> None:
+        self._api.set_events(self._tool, 0)
+        for name in ("PY_START", *self._listeners):
+            self._api.register_callback(self._tool, getattr(self._api.events, name), None)
+        self._api.free_tool_id(self._tool)
+        atexit.unregister(self._silence)
+
+
+@functools.cache
+def _monitor() -> _Monitor:
+    monitor = _Monitor()
+    on_undo(_monitor.cache_clear)
+    return monitor
+
+
+def _runs_users_lines(code: CodeType) -> bool:
+    return frames.is_user_file(code.co_filename) or code.co_filename == "<timeit-src>"
+
+
 # Lines
+
+
+class LineMonitor:
+    """Like `LineTracer`, for the user's lines on this thread, and with no returns. It needs Python 3.12.
+
+    A trace function would slow all of JAX's code down, and make Python prepare each function anew for every trace.
+    """
+
+    def __init__(self, on_event: Callable[[FrameType, str], None]) -> None:
+        self._on_event, self._thread, self._monitor = on_event, threading.get_ident(), _monitor()
+
+    def start(self) -> bool:
+        self._monitor.listen("LINE", self._stepped)
+        return True
+
+    def stop(self) -> bool:
+        self._monitor.stop_listening("LINE", self._stepped)
+        return True
+
+    stop_soon = stop
+
+    def _stepped(self, frame: FrameType, line: int) -> None:
+        if threading.get_ident() == self._thread:
+            self._on_event(frame, "line")
 
 
 class LineTracer:
@@ -259,7 +359,7 @@ class LineTracer:
         if not self.is_running:
             _stop_tracing(frame)
             return None
-        if frame.f_back and id(frame.f_back) in _stale:
+        if _stale and frame.f_back and id(frame.f_back) in _stale:
             _empty_snapshot(frame.f_back)
         return self._stepped if self._wants(frame) else None
 
@@ -375,7 +475,6 @@ def without_writing() -> Iterator[None]:
 
 _CLOCKS = frozenset(f"{name}{unit}" for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns"))
 _IMPORTS_A_CLOCK = re.compile(rb"\b(import|from)\b[\w., ]*\b(time|timeit|datetime)\b")
-_MONITORING_TOOL = 4  # one of the two numbers that Python reserves for no kind of tool
 
 FIRST_WINDOWS = 4  # after so many calls or reads at one line, a window is short and needs the budget
 LONG_WINDOW_EVENTS = 4000
@@ -385,7 +484,7 @@ EVENT_S = 0.4e-6  # about what one event of a profile function costs
 
 def watch_clocks(bus: Bus) -> None:
     """Emit ClockRead when the user's code, or timeit, calls a clock of `time`, or `datetime.now`."""
-    if sys.version_info >= (3, 12):
+    if HAS_MONITORING:
         _monitor_clocks(bus)
     else:
         _ClockWindows(bus)
@@ -397,47 +496,19 @@ def _is_clock(function: Any) -> bool:
     return function.__name__ == "now" or (function.__self__ is time and function.__name__ in _CLOCKS)
 
 
-def _may_time_work(code: CodeType) -> bool:
-    return frames.is_user_file(code.co_filename) or code.co_filename == "<timeit-src>"
-
-
 def _monitor_clocks(bus: Bus) -> None:
     """Each call in the user's code is looked at once. Only those of a clock stay switched on."""
-    monitoring = vars(sys)["monitoring"]
+    monitor = _monitor()
 
-    watched: weakref.WeakSet[CodeType] = weakref.WeakSet()
-
-    def stop() -> None:
-        monitoring.set_events(_MONITORING_TOOL, 0)
-        for code in list(watched):
-            monitoring.set_local_events(_MONITORING_TOOL, code, 0)
-        for event in (monitoring.events.PY_START, monitoring.events.CALL):
-            monitoring.register_callback(_MONITORING_TOOL, event, None)
-        monitoring.free_tool_id(_MONITORING_TOOL)
-        atexit.unregister(silence)
-
-    def starting(code: CodeType, offset: int) -> object:
-        if _may_time_work(code):
-            watched.add(code)
-            monitoring.set_local_events(_MONITORING_TOOL, code, monitoring.events.CALL)
-        return monitoring.DISABLE
-
-    def calling(code: CodeType, offset: int, function: Any, first_argument: Any) -> object:
+    def calling(frame: FrameType, offset: int, function: Any, first_argument: Any) -> object:
         if not _is_clock(function):
-            return monitoring.DISABLE
+            return monitor.disable
         if bus.is_listening:
-            bus.emit(events.ClockRead(sys._getframe(1), now()))
+            bus.emit(events.ClockRead(frame, now()))
         return None
 
-    monitoring.use_tool_id(_MONITORING_TOOL, "jaxskill")
-    monitoring.register_callback(_MONITORING_TOOL, monitoring.events.PY_START, starting)
-    monitoring.register_callback(_MONITORING_TOOL, monitoring.events.CALL, calling)
-    monitoring.set_events(_MONITORING_TOOL, monitoring.events.PY_START)
-    monitoring.restart_events()  # those that an earlier watch switched off
-    silence = atexit.register(functools.partial(monitoring.set_events, _MONITORING_TOOL, 0))  # before names are emptied
-    on_undo(stop)
-    for running in frames.codes_until(sys._getframe(), None):
-        starting(running, 0)
+    monitor.listen("CALL", calling)
+    on_undo(functools.partial(monitor.stop_listening, "CALL", calling))
 
 
 class _Window(threading.local):
@@ -530,7 +601,7 @@ class _ClockWindows:
         elif event == "c_call" and (function is sys.getprofile or function is sys.setprofile):
             window.events_left = 0
             sys.setprofile(None)
-        elif event == "c_call" and _is_clock(function) and _may_time_work(code):
+        elif event == "c_call" and _is_clock(function) and _runs_users_lines(code):
             self._bus.emit(events.ClockRead(frame, now()))
         elif window.events_left <= 0:
             sys.setprofile(None)

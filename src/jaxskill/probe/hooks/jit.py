@@ -632,7 +632,7 @@ def _run_a_tiny_function() -> int:
     """Trace, compile and call a function that every hook must see. Returns the number of calls."""
     jax, calls = sys.modules["jax"], 2
     with jax.log_compiles(False), jax.disable_jit(False), jax.transfer_guard("allow"):
-        function = jax.jit(lambda x: jax.lax.neg(x))
+        function = jax.jit(lambda x: x)  # which XLA compiles without generating any code
         for _ in range(calls):
             function(1.0)
     return calls

@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..array_facts import is_key
 from ..frames import Stack
 from ..hooks import events, internals, runtime
 from ..hooks.arrays import hold
 from ..hooks.events import Arguments, Budget, Bus, Dispatch, Program, Site, Traceable
-from ..hooks.internals import is_float, size_bytes
+from ..hooks.internals import is_float, is_key, size_bytes
 from ..host import thread_cpu_s
 from ..records import BadValue
 

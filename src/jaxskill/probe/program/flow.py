@@ -17,10 +17,10 @@ import jax
 import numpy as np
 
 from .. import frames
-from ..array_facts import is_key
 from ..frames import Stack
 from ..hooks import internals, interpreter
 from ..hooks.events import Place
+from ..hooks.internals import is_key
 from ..host import now
 from . import graphs, numpy_ops
 from .replay import CannotReplay

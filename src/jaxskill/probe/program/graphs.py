@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import frames
 from ..frames import Frame, Stack
@@ -123,8 +122,7 @@ def called_jaxpr(equation: Any) -> Any:
     return inner[0] if same else None
 
 
-@dataclass(frozen=True)
-class Loop:
+class Loop(NamedTuple):
     """A scan or a while. Its operands are: the condition's constants, the body's, the carry, then what is scanned."""
 
     body: Any

@@ -14,10 +14,9 @@ import jax
 import numpy as np
 
 from .. import frames
-from ..array_facts import is_key
 from ..frames import Frame, Stack
 from ..hooks import internals
-from ..hooks.internals import is_float
+from ..hooks.internals import is_float, is_key
 from ..host import now
 from ..records import BadValue, Operation, Origin
 from . import graphs

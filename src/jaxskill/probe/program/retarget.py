@@ -199,7 +199,7 @@ class TargetCompiler:
     def describe(self) -> TargetDevices:
         first = self.devices[0]
         limit = self._gpu_limit if self._hardware["kind"] == "gpu" else None
-        limit = limit or (array_facts.allocator(first) or {}).get("bytes_limit")
+        limit = limit or (internals.allocator(first) or {}).get("bytes_limit")
         limit = limit or getattr(first, "device_memory_bytes_limit", None)
         return {"platform": self.platform, "kind": first.device_kind, "count": len(self.devices), "limit_bytes": limit}
 

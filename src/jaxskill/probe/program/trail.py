@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..array_facts import is_key
 from ..frames import Stack
 from ..hooks import internals
+from ..hooks.internals import is_key
 from ..host import now
 from . import graphs
 from .replay import CannotReplay, Replay

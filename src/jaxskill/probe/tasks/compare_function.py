@@ -18,9 +18,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from .. import frames, target
-from ..array_facts import is_key
 from ..hooks import events, internals
 from ..hooks.events import Bus
+from ..hooks.internals import is_key
 from ..records import SavedProgram
 from ..session import Session, Watch
 from ..stored import (

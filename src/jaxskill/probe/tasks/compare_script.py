@@ -24,7 +24,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from .. import array_facts, frames, records, stored
+from .. import frames, records, stored
 from ..hooks import events, internals, runtime
 from ..hooks.arrays import wait_for_live_arrays
 from ..hooks.events import Bus
@@ -203,7 +203,7 @@ class ScriptRun:
             record.warm_ms = (start - self._started - self._import_s()) * 1e3 - record.build_ms - record.own_ms
         if internals.backend_started():
             devices = sys.modules["jax"].local_devices()
-            peaks = [(array_facts.allocator(device) or {}).get("peak_bytes_in_use", 0) for device in devices]
+            peaks = [(internals.allocator(device) or {}).get("peak_bytes_in_use", 0) for device in devices]
             record.device_peak, record.device = max(peaks) or None, devices[0].device_kind
         if self._results:
             with self._session.guard(ResultWatcher.NAME), self._watch.bus.busy():

@@ -14,7 +14,7 @@ import types
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,7 @@ from .. import frames, records
 from ..frames import Stack
 from ..hooks import events, internals, interpreter
 from ..hooks.events import Budget, Bus, Trace, Traceable
+from ..hooks.interpreter import LineMonitor, LineTracer
 from ..host import now
 from ..program import graphs
 from ..records import Counted, HostDraw, StaleValue, record
@@ -49,8 +50,7 @@ Noted = TypeVar("Noted", HostDraw, Counted)
 Path = tuple[tuple[bool, Any], ...]  # each step is (is an attribute, name or key)
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(NamedTuple):
     """An expression like `self.config["rate"]`."""
 
     root: str
@@ -172,7 +172,9 @@ class _Reader:
         self.visits: dict[tuple[int, int], int] = {}
         self.seeded = self.cut_short = False
         self.calls = 0
-        self.tracer = interpreter.LineTracer(self.wants_frame, self.on_event)
+        self.tracer: LineMonitor | LineTracer = (
+            LineMonitor(self.on_event) if interpreter.HAS_MONITORING else LineTracer(self.wants_frame, self.on_event)
+        )
         self.counted: dict[str, Counted] = {}
         self.used: dict[str, set[int]] = {}  # the lines that read each chain
         self.learn(trace.callable)
@@ -218,7 +220,7 @@ class _Reader:
         written = [chain for chain in writes.get(frame.f_lineno, ()) if chain.text not in local]
         self.written.update(chain.text for chain in written)
         chains = [*reads.get(frame.f_lineno, ()), *written]
-        variables = interpreter.variables(frame, being_traced=True) if chains else {}
+        variables = interpreter.variables(frame, being_traced=not interpreter.HAS_MONITORING) if chains else {}
         for chain in chains:
             if chain.root in local or chain.root in code.co_freevars:
                 root = variables.get(chain.root, _MISSING)

@@ -20,7 +20,7 @@ from typing import Any
 
 import jax
 
-from .. import array_facts, frames, records
+from .. import frames, records
 from ..frames import Frame
 from ..hooks import events, internals, interpreter
 from ..hooks.events import Bus, Function, Program, Trace, Traceable
@@ -179,7 +179,7 @@ class BuildWatcher:
             temporary_bytes=memory.temp_size_in_bytes,
             argument_bytes=memory.argument_size_in_bytes,
             output_bytes=memory.output_size_in_bytes,
-            limit_bytes=(array_facts.allocator(executable.local_devices()[0]) or {}).get("bytes_limit"),
+            limit_bytes=(internals.allocator(executable.local_devices()[0]) or {}).get("bytes_limit"),
             rss_before_bytes=peak_rss_bytes(),
             repeats=self._repeats(program.parts[0]) if is_long else [],
             constants=constants,

@@ -7,17 +7,17 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from .. import frames, records
-from ..array_facts import is_key
 from ..frames import Frame, Stack
 from ..hooks import events, internals
 from ..hooks.events import Budget, Bus, Function, Program, Site
+from ..hooks.internals import is_key
 from ..program import capture, graphs
 from ..program.capture import is_ready, on_host
 from ..records import KeyReuse, LoopAround, record
@@ -54,8 +54,7 @@ class Value(NamedTuple):
     recipe: int  # like `number`, but the same whichever arguments those are
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     key: Value
     sampler: str
     stack: Stack

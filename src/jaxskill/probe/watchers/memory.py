@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from .. import array_facts, records
+from .. import records
 from ..diagnosis_records import STEPS, SavedStep
 from ..hooks import events, internals
 from ..hooks.events import Budget, Bus, Function, Program
@@ -264,7 +264,7 @@ class InsideWatcher:
         made = [internals.made_at(leaf) if large else [] for leaf, large in zip(leaves, is_large, strict=True)]
         saved = outline.save_step(program, jaxpr, shardings, made, devices, stem)
         saved.platform, saved.device_kind = device.platform, device.device_kind
-        saved.limit_bytes = (array_facts.allocator(device) or {}).get("bytes_limit")
+        saved.limit_bytes = (internals.allocator(device) or {}).get("bytes_limit")
         sizes = executable.get_compiled_memory_stats()
         saved.count_memory(
             *(getattr(sizes, f"{part}_size_in_bytes") for part in ("argument", "output", "alias", "temp"))

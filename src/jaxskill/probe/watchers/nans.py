@@ -199,7 +199,7 @@ class NanWatcher:
             return
         if is_float(array) and (array.size <= FREE_READ_ELEMENTS or self._recent.exhaustive or self._budget.allows()):
             with self._budget.spending():
-                if stack := frames.user_stack():
+                if worst_value(array) and (stack := frames.user_stack()):
                     self.check_result(array, stack)
 
     def check_result(self, array: Any, stack: Stack) -> None:

@@ -23,12 +23,11 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from .. import frames, isolation, stored
-from ..array_facts import is_any_key
 from ..frames import Frame
 from ..hooks import events, internals, interpreter, runtime
 from ..hooks.arrays import hold
 from ..hooks.events import Bus, Program, Recorder, Site
-from ..hooks.internals import size_bytes
+from ..hooks.internals import is_any_key, size_bytes
 from ..program import graphs
 from ..records import record
 from ..stored import Result

@@ -629,9 +629,14 @@ def _running_statements() -> Iterator[tuple[Statement, types.FrameType, bool]]:
             continue
         is_below_user = True
         statement = statements_by_line(code.co_filename).get(frame.f_lineno)
-        if statement and statement.at.function == code.co_name:  # and not a lambda or a comprehension in it
+        if statement and _function_name(statement) == code.co_name:  # and not a lambda or a comprehension in it
             yield statement, frame, is_repeated
             is_repeated = is_repeated or _repeats_its_calls(statement)
+
+
+@functools.cache
+def _function_name(statement: Statement) -> str:
+    return statement.at.function
 
 
 @functools.cache

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from .. import frames
-from ..array_facts import is_any_key
 from ..diagnosis_records import Drift, Dropped, Learning, Schedule, Stale, Stalled
 from ..frames import Frame, Stack
 from ..hooks import events, internals, interpreter, patching
 from ..hooks.events import Bus
+from ..hooks.internals import is_any_key
 from ..hooks.patching import Hook, Steps
 from ..program import capture, flow
 from ..program.capture import CapturedStep
