@@ -179,8 +179,14 @@ def bind(equation: Any, values: Sequence[Any], **changed_params: Any) -> list[An
 
 def traceback_frames(traceback: Any) -> Stack:
     """The user's frames, innermost first, in one of jaxlib's tracebacks (of an array, or an equation)."""
-    if traceback is None:
-        return []
+    return [] if traceback is None else _users_frames(traceback).copy()
+
+
+@functools.lru_cache(
+    maxsize=4096
+)
+def _users_frames(traceback: Any) -> Stack:
+    """Several watchers ask about each equation, and the turns of a Python loop have equal tracebacks."""
     return frames.only_user(
         Frame(code.co_filename, traceback.code_addr2line(code, offset), code.co_name)
         for code, offset in zip(*traceback.raw_frames(), strict=True)

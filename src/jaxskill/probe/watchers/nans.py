@@ -66,6 +66,16 @@ class _Label:
     bad: BadValue
 
 
+def _shows_finite_values(result: object) -> bool:
+    """Whether what a read gave the program already shows that all is well, so that the array need not be read again."""
+    if type(result) is float:
+        return math.isfinite(result)
+    if type(result) in (np.ndarray, memoryview):
+        values = np.asarray(result)
+        return values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) == values.size
+    return False
+
+
 class NanWatcher:
     NAME = "nans"
 
@@ -194,10 +204,13 @@ class NanWatcher:
                     del self._labels[key]
 
     def _read(self, read: events.HostRead) -> None:
-        array, result = read.array, read.result
-        if read.how is None or self._bus.thread.tracing or (type(result) is float and math.isfinite(result)):
+        array = read.array
+        if read.how is None or self._bus.thread.tracing or not is_float(array):
             return
-        if is_float(array) and (array.size <= FREE_READ_ELEMENTS or self._recent.exhaustive or self._budget.allows()):
+        is_small = array.size <= FREE_READ_ELEMENTS
+        if is_small and _shows_finite_values(read.result):
+            return
+        if is_small or self._recent.exhaustive or self._budget.allows():
             with self._budget.spending():
                 if worst_value(array) and (stack := frames.user_stack()):
                     self.check_result(array, stack)

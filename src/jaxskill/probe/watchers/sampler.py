@@ -33,7 +33,6 @@ from ..hooks.interpreter import Instruction
 from ..host import now, sleep
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.006, 0.025
-IMPORT_PAUSE_S = 0.015
 SAMPLES_PER_RUN = 250  # the pause grows with the run, so that each stretch of it gets about this many
 # A host that only waits for the device shows nothing new, and on a CPU each sample takes time from the device.
 RECENT_SAMPLES, MOSTLY_BLOCKED, BLOCKED_PAUSE_S = 30, 0.9, 0.05
@@ -65,7 +64,7 @@ _WAITING = {
 }
 _WRAPPERS = ("/traceback_util.py", "/jax/_src/profiler.py", "/contextlib.py", "/functools.py")
 # Python hands over the GIL where a function starts, so time seen in these was mostly spent before or beneath them.
-_OUR_WRAPPERS = ("exec_module", "hook", "_called", "wants_frame", "_profiled", "starting")
+_OUR_WRAPPERS = ("exec_module", "hook", "_called", "wants_frame", "_profiled", "starting", "_deliver")
 _TYPE_CHECKER, _JITTING_LIBRARY = re.compile(r"/(jaxtyping|typeguard)/|^<@beartype"), re.compile(r"/(flax|equinox)/")
 _cpu_time = functools.partial(time.clock_gettime)
 
@@ -271,11 +270,10 @@ class Sampler:
     def _pause_s(self) -> float:
         if sum(self._were_blocked) >= MOSTLY_BLOCKED * RECENT_SAMPLES:
             return BLOCKED_PAUSE_S
-        is_importing = self._log and self._log[-1][1].state == "import"  # whose stacks are deep, and so slow to read
+        if self._log and self._log[-1][1].state == "import":  # whose stacks are deep, and so slow to read
+            return LONGEST_PAUSE_S
         elapsed_s = self._sampled_at - self._recorder.started
-        return min(
-            max(elapsed_s / SAMPLES_PER_RUN, IMPORT_PAUSE_S if is_importing else SHORTEST_PAUSE_S), LONGEST_PAUSE_S
-        )
+        return min(max(elapsed_s / SAMPLES_PER_RUN, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
 
     def _guard_leak_checks(self) -> None:
         with contextlib.suppress(AttributeError):
