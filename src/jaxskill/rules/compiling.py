@@ -20,6 +20,7 @@ from jaxskill.rules.evidence import (
     Found,
     Loop,
     Verdicts,
+    grown_array,
     innermost_holder,
     iterating_builtin,
     listed,
@@ -419,6 +420,13 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
     elif any(one.kind == "mask" and one.at[:2] == at[:2] for one in evidence.trials.obstacles):
         why = "a boolean mask selects another number of elements each time"
         fix = "Use `jnp.where` in place of indexing with a boolean mask, there and wherever else that is done."
+    elif growing := _growing_array(evidence, lines):
+        at, name = growing
+        why, more_lines, types = f"`{name}` grows", "", []
+        fix = (
+            "If nothing reads it before the loop ends, collect its parts in a list, and join them once. Otherwise: "
+            f"{jitting.FIX_FOR_GROWING} {_HIDE_PADDING}"
+        )
     elif all(jitting.TAKING_APART.fullmatch(row.name) for row in rows):
         fix = jitting.fix_for_indexing(evidence, at)
     elif isinstance(loop, Frame) and len(worst.stack) > 1:  # no loop of the user's shows that they change over time
@@ -444,6 +452,12 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
         steady_s=evidence.account.steady_part(lost, (p for p in evidence.account.parts if at in p.stack)),
         subject=loop,
     )
+
+
+def _growing_array(evidence: Evidence, lines: list[Frame]) -> tuple[Frame, str] | None:
+    """A line that compiles again because it lengthens an array, and the name of that array."""
+    named = ((line, grown_array(evidence.sources.own_statement(line))) for line in lines)
+    return next(((line, name) for line, name in named if name), None)
 
 
 MIN_REPEATS, MIN_EQUATIONS, MIN_BUILD_S = 40, 400, 0.25

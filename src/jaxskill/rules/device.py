@@ -110,7 +110,11 @@ def callback_in_step(evidence: Evidence) -> Verdicts:
         if program.nodes[worst].primitive == "pure_callback":
             fix = "Write what it computes with `jax.numpy`, or call it once on all of the data, outside the loop."
         if is_batched:
-            when, fix = "once for each lane of `vmap`", 'If it accepts a batch, pass `vmap_method="broadcast_all"`.'
+            when = "once for each lane of `vmap`"
+            fix = (
+                'Pass `vmap_method="broadcast_all"`. Each argument of the callback then has a leading axis for each '
+                "`vmap`, and so must its results. If it can handle only one item, loop over those axes inside it."
+            )
         yield Found(
             "warning",
             program.line(worst),

@@ -287,7 +287,7 @@ class Evidence:
         calls: list[str] = []
         stores: list[str] = []
         for file, node in self.sources.reached_nodes(lines, self.files):
-            if is_impure_call(node, self.sources.text(file)):
+            if isinstance(node, ast.Call) and re.fullmatch(_IMPURE_CALL, self.sources.full_name(file, node)):
                 calls.append(f"`{ast.unparse(node.func)}` at {where(Frame(file, node.lineno, ''))}")
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 stores.append(ast.unparse(node))
@@ -348,8 +348,19 @@ _LOOPING_CALL = re.compile(r"map|((functools|ft)\.)?reduce|((itertools|it)\.)?(a
 _ITERATING_BUILTINS = ("sum", "max", "min", "any", "all", "sorted", "list", "tuple", "math.prod")
 # Calls whose result or effect differs each time. Under jit they would run only once, while it traces.
 _IMPURE_CALL = (
-    r"(o?np|numpy)\.random\.\w+|npr\.\w+|(.*\.)?(\w*_)?(rng|rs|generator|np_random)\.\w+|time\.\w+|next|(.*\.)?env\.\w+"
+    r"(numpy\.)?random\.\w+|scipy\.stats\..*\.rvs|(.*\.)?(\w*_)?(rng|rs|generator|np_random)\.\w+"
+    r"|time\.\w+|next|(.*\.)?env\.\w+"
 )
+# For a notebook's cell, whose imports may be in another
+_USUAL_IMPORTS = {
+    "random": "jax.random",
+    "np": "numpy",
+    "onp": "numpy",
+    "npr": "numpy.random",
+    "plt": "matplotlib.pyplot",
+}
+_JOINING_CALL = r".*\.(append|concatenate|concat|[hv]stack)"
+_TRANSFORMING_CALL = r"(.*\.)?(\w*(grad|jit|vmap)|jacfwd|jacrev|jacobian|hessian|checkpoint|remat|partial)"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -369,6 +380,7 @@ class Sources:
         self._texts = dict(self._stored or {})
         self._trees: dict[str, list[ast.AST]] = {}
         self._spanning = functools.cache(self._find_spanning)
+        self._imports = functools.cache(self._find_imports)
 
     def store(self) -> None:
         if self._stored != self._texts:
@@ -450,6 +462,19 @@ class Sources:
                 if is_statement or _is_looping_expression(node):
                     yield Loop(frame._replace(line=node.lineno), is_statement), frame
 
+    def full_name(self, file: str, call: ast.Call) -> str:
+        """What is called, with the file's imports undone: `numpy.random.rand` for `rand` or `npr.rand`."""
+        first, dot, rest = _callee_text(call).partition(".")
+        return self._imports(file).get(first, first) + dot + rest
+
+    def _find_imports(self, file: str) -> dict[str, str]:
+        imports = dict(_USUAL_IMPORTS)
+        for node in self.nodes(file):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imports.update({alias.asname or alias.name: prefix + alias.name for alias in node.names})
+        return imports
+
     def reached_nodes(self, lines: Iterable[Frame], files: Sequence[str]) -> Iterator[tuple[str, ast.AST]]:
         """All that is on these lines, or in the functions of these files that they name, each with its file."""
         for line in dict.fromkeys(lines):
@@ -460,21 +485,22 @@ class Sources:
                 yield from ((file, node) for part in parts for node in ast.walk(part))
 
     def reached_functions(self, file: str, statements: Sequence[ast.AST]) -> dict[ast.AST, str]:
-        """The file's functions that these statements name or call as methods, directly or not, with their names."""
+        """The file's functions and methods that these statements call or pass on, directly or not, with their names."""
         defined: list[tuple[str, ast.AST]] = []
         for node in self.nodes(file):
             if isinstance(node, ast.FunctionDef):
                 defined.append((node.name, node))
             elif isinstance(node, ast.ClassDef):
                 defined += [(node.name, method) for method in node.body if getattr(method, "name", "") == "__call__"]
-            elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda):
-                defined.append((ast.unparse(node.targets[0]), node.value))
+            elif isinstance(node, ast.Assign) and _makes_a_function(node.value):
+                defined.append((ast.unparse(node.targets[0]).rpartition(".")[2], node.value))
         pending, reached = list(statements), {}
         for part in pending:
             calls = [node for node in ast.walk(part) if isinstance(node, ast.Call)]
             callbacks = [call.args[:1] for call in calls if _is_call_of(call, r".*callback")]  # which are never traced
             used = {node.id for node in ast.walk(part) if isinstance(node, ast.Name) and [node] not in callbacks}
-            used |= {getattr(node.func, "attr", "") for node in calls}
+            methods = (node for call in calls for node in (call.func, *call.args) if [node] not in callbacks)
+            used |= {node.attr for node in methods if isinstance(node, ast.Attribute)}
             for name, function in defined:
                 if name in used and function not in reached:
                     reached[function] = name
@@ -733,11 +759,18 @@ def _callee_text(call: ast.Call) -> str:
     return ast.unparse(call.func)
 
 
-def is_impure_call(node: ast.AST, source: str) -> TypeGuard[ast.Call]:
-    """`source` is the text of its file, which tells Python's `random` from JAX's."""
-    if _is_call_of(node, r"random\..*"):
-        return re.search(r"^import (.*, *)?random\b", source, re.MULTILINE) is not None
-    return _is_call_of(node, _IMPURE_CALL)
+def _makes_a_function(node: ast.expr) -> bool:
+    return isinstance(node, ast.Lambda) or _is_call_of(node, _TRANSFORMING_CALL)
+
+
+def grown_array(statement: ast.AST | None) -> str | None:
+    """The `x` of a statement like `x = jnp.append(x, item)`."""
+    if not (isinstance(statement, ast.Assign) and _is_call_of(statement.value, _JOINING_CALL)):
+        return None
+    name = ast.unparse(statement.targets[0])
+    arguments = getattr(statement.value, "args", ())
+    parts = (part for argument in arguments for part in getattr(argument, "elts", [argument]))
+    return name if name in map(ast.unparse, parts) else None
 
 
 def bound_arguments(function: ast.FunctionDef, call: ast.Call, skipped: int = 0) -> dict[str, ast.expr]:

@@ -19,7 +19,17 @@ from jaxskill.probe.diagnosis_records import TRIALS, JitObstacle, JitObstacleKin
 from jaxskill.probe.frames import Frame, Stack
 from jaxskill.probe.records import CallSite, ReadSite
 from jaxskill.rules.account import CONVERTERS, PLOTTING, Spent, by_line, package, total, while_idle
-from jaxskill.rules.evidence import MAX_CODE_LETTERS, Evidence, Found, Loop, Verdicts, iterating_builtin, listed, rule
+from jaxskill.rules.evidence import (
+    MAX_CODE_LETTERS,
+    Evidence,
+    Found,
+    Loop,
+    Verdicts,
+    grown_array,
+    iterating_builtin,
+    listed,
+    rule,
+)
 
 T = TypeVar("T")
 SiteT = TypeVar("SiteT", CallSite, ReadSite)
@@ -423,6 +433,9 @@ MAX_OBSTACLES = 2
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
 _SIZED_BY_VALUES = re.compile(r"unique|(flat)?nonzero|argwhere|(setdiff|setxor|intersect|union)1d")
+FIX_FOR_GROWING = (
+    "Make it at its full length first, fill it with `.at[i].set`, and pass `i` to whatever needs its length or its end."
+)
 _STAY_ON_DEVICE = "use `jnp.where` for an `if`, and `jnp` for `np` or Python's `max`"
 _OBSTACLES: dict[JitObstacleKind, str] = {
     "value": f"needs a value on the host: {_STAY_ON_DEVICE}",
@@ -479,11 +492,10 @@ def _plan(
         if inner and not any(one.kind == "long-loop" for one in obstacles):
             reasons += f" {_advice_to_scan(evidence, inner)}"
         rewrite = f"{reasons} Then put `{_work_of(evidence, obstacles[0].statement)}` under `jit`."
-        if chosen:
-            fix += f" Better still, rewrite what `jit` refuses. {rewrite}"
-        else:
-            cautions = _cautions(evidence, obstacles[0].statement, ops, explained=[one.at for one in obstacles])
-            fix = f"`jit` refuses this. {rewrite}{cautions}"
+        rewrite += _cautions(evidence, obstacles[0].statement, ops, explained=[one.at for one in obstacles])
+        fix = (
+            f"{fix} To save more, rewrite what `jit` refuses. {rewrite}" if chosen else f"`jit` refuses this. {rewrite}"
+        )
     if fix:
         return _Plan(fix, saving, bool(chosen))
     gains_little = any(region.holds(site.stack) for region in evidence.trials.regions for site in ops)
@@ -582,7 +594,7 @@ def _costliest_obstacles(evidence: Evidence, loop: Loop | None, shares: list[tup
     drawing = set(map(evidence.sources.own_statement, plotting_lines))
     for obstacle in (one for one in evidence.trials.obstacles if one.kind in _OBSTACLES):
         statement = evidence.sources.own_statement(obstacle.statement)
-        if statement in drawing:  # which no rewrite could put under `jit`
+        if statement in drawing or _leads_to_drawing(evidence, obstacle.statement):  # which `jit` can never do
             continue
         may_run_the_loop = obstacle.kind == "effect" and obstacle.at == obstacle.statement  # as SciPy's solvers do
         beneath = ((stack[:1] if may_run_the_loop else stack, share) for stack, share in shares)
@@ -590,6 +602,13 @@ def _costliest_obstacles(evidence: Evidence, loop: Loop | None, shares: list[tup
         if (cost := sum(holding)) >= MIN_REGION_SHARE:
             costs.setdefault(obstacle.at, (cost, obstacle))
     return [obstacle for _, obstacle in sorted(costs.values(), key=lambda pair: -pair[0])[:MAX_OBSTACLES]]
+
+
+def _leads_to_drawing(evidence: Evidence, at: Frame) -> bool:
+    """A plot that is drawn only now and then may be in no sample."""
+    sources = evidence.sources
+    calls = ((file, node) for file, node in sources.reached_nodes([at], evidence.files) if isinstance(node, ast.Call))
+    return any(sources.full_name(file, call).startswith("matplotlib.") for file, call in calls)
 
 
 def _within(loop: Loop, stack: Stack) -> Stack:
@@ -657,7 +676,11 @@ def needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
         else:
             continue
         sentences.setdefault(sentence, node)
-    return [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
+    needs = [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
+    for file, node in evidence.sources.reached_nodes([loop.at], evidence.files):
+        if isinstance(node, ast.Assign) and (name := grown_array(node)):
+            return [*needs, f"`{name}` grows at {where(Frame(file, node.lineno, ''))}. {FIX_FOR_GROWING}"]
+    return needs
 
 
 def _slices(node: ast.Subscript) -> list[ast.Slice]:
@@ -758,7 +781,11 @@ def _advice(evidence: Evidence, region: Region) -> str:
     elif region.results:
         sentences.append(f"Return {named(region.results)}, and assign what it returns outside.")
     if region.containers:
-        sentences.append(f"Return {named(region.containers)} too, and update the original from that in place.")
+        too = " too" if region.results or region.returns or region.expression else ""
+        sentences.append(
+            f"Return {named(region.containers)}{too}, and update the original from that in place, with `[:] =` for a "
+            "list or `.update` for a dict."
+        )
     carried = [text for text in region.traced if text in region.results]
     if carried and _starts_with_weak_types(evidence, region):
         sentences.append(

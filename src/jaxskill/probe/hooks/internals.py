@@ -182,9 +182,7 @@ def traceback_frames(traceback: Any) -> Stack:
     return [] if traceback is None else _users_frames(traceback).copy()
 
 
-@functools.lru_cache(
-    maxsize=4096
-)
+@functools.lru_cache(maxsize=4096)
 def _users_frames(traceback: Any) -> Stack:
     """Several watchers ask about each equation, and the turns of a Python loop have equal tracebacks."""
     return frames.only_user(

@@ -730,7 +730,10 @@ class _Trial:
             seen = []
             for values in earlier if interface.roles[text] != "static" else ():
                 with contextlib.suppress(Exception):  # it did not exist yet
-                    seen.append(types_of(eval(text, values)))
+                    before = eval(text, values)
+                    has_become_an_array = isinstance(value, _ARRAYS) and not isinstance(before, _ARRAYS)
+                    if not has_become_an_array:  # as a list of starting values does, only once
+                        seen.append(types_of(before))
             if seen and len(types_of(value)) not in map(len, seen):
                 raise _Refused("error", f"`{text}` changes its length", self._first_line_with(text))
             if seen and types_of(value) not in seen and self._keeps_compiling:
