@@ -611,6 +611,13 @@ def test_versions_of_a_module_do_not_mix_and_share_unseeded_inputs(cli):
     assert [leaf["name"] for leaf in leaves if leaf["verdict"] == "identical"] == ["out['input']"] and len(leaves) == 4
 
 
+def test_a_printed_set_has_the_same_order_on_both_sides(cli, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    for name in ("old.py", "new.py"):
+        cli.write(name, "import jax.numpy as jnp\nprint(set('abcdefghijklmnop'), jnp.ones(3).sum())\n")
+    assert cli("compare", "old.py", "new.py", "--runs=1", "--no-diagnose")["numerics"]["verdict"] == "identical"
+
+
 # Agreement needs coverage
 
 

@@ -67,7 +67,7 @@ class Side:
             self.target,
             self.launch,
             options,
-            env=self.env,
+            env={"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"), **self.env},  # so that sets keep one order
             python=self.python,
             isolation=isolation,
             spec=spec,

@@ -254,7 +254,7 @@ class JitObstacle(NamedTuple):
     statement: Frame
     at: Frame
     kind: JitObstacleKind
-    detail: str
+    detail: str  # for `state`, all that changes, with commas between
 
 
 @record

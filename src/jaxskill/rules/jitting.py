@@ -6,6 +6,7 @@ The advice comes from the probe's trials, in which that very code was traced.
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import re
 import statistics
@@ -79,7 +80,7 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
     change. Small ones were also compiled. One that took longer to compile than it would save is left out, and if no
     other is left, the fix says so. None was run, so prove the gain with `compare`. Where `jit` refuses a line, the fix
     says why. The finding is weighed by what its fix saves, but stays a `warning` from a fifth of the run. Operations
-    that a plotting library makes get a `note`.
+    that a plotting library makes get a `note`, and so does a function that is timed both with and without `jit`.
     [slow.md](slow.md#how-the-advice-to-jit-is-tried) has the trial's limits.
     """
     groups: dict[Loop | Frame, list[CallSite]] = {}
@@ -194,9 +195,11 @@ def _eager_ops(evidence: Evidence, outers: list[Loop | Frame], sites: list[CallS
             fix, saving = _fix_for_feeding(evidence, at, step), 1.0
     if 0 < saving < MOST_OPS:
         message += f". The fix saves about {saving:.0%} of that"
+    if rival := _timed_with_jit(evidence, ops):
+        message += f". That looks deliberate, since {where(rival.stack[0])} times `{rival.name}` with `jit`"
     inner = _totals(ops, lambda site: site.stack[0])
     return Found(
-        "warning" if _is_repeated(outers[0], ops) and not plotter else "note",
+        "warning" if _is_repeated(outers[0], ops) and not (plotter or rival) else "note",
         assembly or at,
         f"{message}.",
         fix,
@@ -210,6 +213,19 @@ def _eager_ops(evidence: Evidence, outers: list[Loop | Frame], sites: list[CallS
         subject=outers[0],
         also_about=outers[1:],
     )
+
+
+def _timed_with_jit(evidence: Evidence, ops: list[CallSite]) -> CallSite | None:
+    """The jitted half of a benchmark, if these operations are in a timed call of the same function without `jit`."""
+    is_timed = functools.cache(evidence.sources.is_near_a_timer)
+
+    def is_in_timed_call(site: CallSite, name: str) -> bool:
+        return any(called.function == name and is_timed(caller) for called, caller in itertools.pairwise(site.stack))
+
+    for jitted in (site for site in evidence.sites if site.kind == "jit" and site.stack and is_timed(site.stack[0])):
+        if _count([site for site in ops if is_in_timed_call(site, jitted.name)]) >= _count(ops) / 2:
+            return jitted
+    return None
 
 
 def _step_beside(evidence: Evidence, sites: list[CallSite], loop: Loop | None, operations: int) -> CallSite | None:
@@ -429,7 +445,7 @@ FREE_OPS, COMPILE_S_PER_OP = 300, 0.002
 DISPATCH_S = 5e-5  # a generous time for one call with a few arguments
 INNER_LOOP_SHARE = 0.2  # of the operations beneath a line
 LOSING_SHARE = 0.03  # of the run, by which compiling must exceed a saving before the fix is taken to be a loss
-MAX_OBSTACLES = 2
+MAX_OBSTACLES, MAX_STATE = 2, 10
 MAX_NAMED = 40  # of the variables that a new function takes or returns
 
 _SIZED_BY_VALUES = re.compile(r"unique|(flat)?nonzero|argwhere|(setdiff|setxor|intersect|union)1d")
@@ -442,7 +458,7 @@ _OBSTACLES: dict[JitObstacleKind, str] = {
     "mask": "indexes with a boolean mask: use `jnp.where`",
     "slice": "has a slice whose bounds change: use `jax.lax.dynamic_slice`",
     "effect": "calls `{}`, which would run only once: call that outside, and pass in what it gives",
-    "state": "depends on `{}`, which changes: pass that in, and return it",
+    "state": "depends on changing state, {}: pass all of that in, and return whatever is assigned",
     "shapes": "is given another shape of `{}` each time, which would compile again: keep it fixed",
     "long-loop": "is in a long loop, which would be unrolled: write that as `jax.lax.scan` or `jax.vmap`",
     "argument": "uses `{}`, which can be neither traced nor static: pass its arrays",
@@ -513,7 +529,8 @@ def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> s
             f"{where(at)} tests a Python value that changes: run that code outside, and pass in what it gives. "
             "If it decides which operations run, pass the value as a static argument, with tuples for lists."
         )
-    return f"{where(at)} {_OBSTACLES[obstacle.kind].format(obstacle.detail)}."
+    detail = listed(obstacle.detail.split(", "), MAX_STATE) if obstacle.kind == "state" else obstacle.detail
+    return f"{where(at)} {_OBSTACLES[obstacle.kind].format(detail)}."
 
 
 def _uses_jax(evidence: Evidence, at: Frame, ops: list[CallSite]) -> bool:

@@ -125,6 +125,7 @@ class _Refused(BaseException):
 class _Passed(NamedTuple):
     region: Region
     jaxpr: Any
+    has_static_floats: bool
 
 
 def _is_safe_to_compile(jaxpr: Any) -> bool:
@@ -189,7 +190,7 @@ class _Search:
                 self._loads = [load for load in self._loads if not _is_in(found.region, load)]
 
     def compile_what_passed(self) -> None:
-        for region, jaxpr in self._passed:
+        for region, jaxpr, _ in self._passed:
             if now() < self._deadline and _is_safe_to_compile(jaxpr):
                 region.compile_s = _time_compiling(jaxpr)
 
@@ -486,7 +487,8 @@ def _prefixes(node: Any) -> list[tuple[Any, Any]] | None:
 class _Interface(ast.NodeTransformer):
     """Rewrites statements into a function's body. What that must be given becomes a parameter, by its source text."""
 
-    def __init__(self, variables: _Variables, span: list[Any]) -> None:
+    def __init__(self, variables: _Variables, span: list[Any], *, traces_floats: bool) -> None:
+        self._traces_floats = traces_floats  # also those that never change
         self.roles: dict[str, str] = {}  # traced, static or outside
         self.arguments: dict[str, Any] = {}
         self.stored: list[str] = []  # variables and attributes, so far
@@ -607,7 +609,7 @@ class _Interface(ast.NodeTransformer):
         if not (is_changing or is_on_device) and variables.can_be_closed_over(keys):
             return "closed"
         is_setting = not arrays and not is_changing and _is_hashable(value)
-        if is_data and not is_setting:
+        if is_data and (not is_setting or (self._traces_floats and isinstance(value, float))):
             return "traced"
         if has_parts:
             return "parts"
@@ -687,22 +689,31 @@ class _Trial:
         self._closures: dict[tuple[scopes.Copy, str], str] = {}  # variables of callees, with a function that reads each
 
     def run(self) -> _Passed:
-        """Raises _Refused."""
+        """Raises _Refused. A float is static only if it must be, since another caller may pass a tracer for it."""
+        passed = self._run(traces_floats=False)
+        if passed.has_static_floats:
+            with contextlib.suppress(_Refused):
+                with_floats = self._run(traces_floats=True)
+                if with_floats.region.lossy_lines == passed.region.lossy_lines:
+                    return with_floats
+        return passed
+
+    def _run(self, *, traces_floats: bool) -> _Passed:
         try:
             while True:
                 known = len(self._closures)
-                passed = self._attempt()
+                passed = self._attempt(traces_floats=traces_floats)
                 if len(self._closures) == known:
                     return passed
         except (Exception, SystemExit, _Refused) as error:
             raise self._refusal(error) from None
 
-    def _attempt(self) -> _Passed:
+    def _attempt(self, *, traces_floats: bool) -> _Passed:
         variables = _Variables(self._near, self._kept)
         local_values = variables.builder.build(variables.scope.variables)
         with variables.installed():
             with interpreter.without_side_effects():
-                interface = _Interface(variables, self._body)
+                interface = _Interface(variables, self._body, traces_floats=traces_floats)
                 self._check_types(interface, variables)
             before = variables.describe(local_values)
             self._random_states = {np.random: scopes.random_state(np.random)}
@@ -713,11 +724,13 @@ class _Trial:
             traced = self._trace(interface, variables, results)
             changed = _changes(variables.describe(local_values), before)
             if changed:
-                raise _Refused("state", _spell(changed[0]))
+                raise _Refused("state", ", ".join(dict.fromkeys(map(_spell, changed))))
             if any(scopes.random_state(source) != state for source, state in self._random_states.items()):
                 raise _Refused("effect", "np.random")
         self._find_frozen(interface, variables)
-        return _Passed(self._region(interface, variables, results, traced), traced.jaxpr)
+        region = self._region(interface, variables, results, traced)
+        has_static_floats = any(isinstance(interface.arguments[text], float) for text in region.static)
+        return _Passed(region, traced.jaxpr, has_static_floats)
 
     def _check_types(self, interface: _Interface, variables: _Variables) -> None:
         """Each new shape or length would compile again. The scopes may have met an odd batch, or a few sizes."""
@@ -875,6 +888,7 @@ class _Trial:
         named = {name for code in self._called for name in scopes.names_in(code)}
         static = (ast.parse(text) for text, role in interface.roles.items() if role == "static")
         named.update(node.attr for tree in static for node in _nodes(tree, ast.Attribute))  # which are now parameters
+        frozen: dict[str, types.CodeType] = {}  # each with a function that reads it
         for path in variables.changes:
             start = _last_variable(path)
             (owner, name), below = path[start], path[start + 1 :]
@@ -887,11 +901,13 @@ class _Trial:
             if reader and (is_data or _is_equinox(value)):
                 self._closures.setdefault((owner, name), reader.co_name)
             elif reader and not attributes:
-                raise _Refused("state", _spell(path[start:]), at=frames.definition(reader))
+                frozen.setdefault(_spell(path[start:]), reader)
             elif attributes and (reader or (is_named_here and not is_given)):
                 inner = next((code for code in self._called if attributes[-1] in scopes.names_in(code)), None)
                 if inner and named.issuperset(attributes):
-                    raise _Refused("state", _spell(path[start:]), at=frames.definition(inner))
+                    frozen.setdefault(_spell(path[start:]), inner)
+        if frozen:
+            raise _Refused("state", ", ".join(frozen), at=frames.definition(next(iter(frozen.values()))))
 
     def _is_in_span(self, code: types.CodeType) -> bool:
         return code.co_filename == self._near.file and any(code.co_firstlineno in _lines(node) for node in self._body)
