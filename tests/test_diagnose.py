@@ -123,6 +123,15 @@ def test_a_captured_constant_is_reported_only_where_jax_bakes_it_in(cli, jax_ver
 
 
 @pytest.mark.probe
+def test_traced_lines_are_watched_beside_a_debugger_or_the_gap_is_named(cli):
+    cli.write("program.py", PROGRAMS["under_a_debugger.py"])
+    reply = cli("diagnose", "--only", "trace-side-effect", "program.py")
+    has_monitoring = json.loads(reply["program"]["stdout_tail"]) >= [3, 12]
+    assert [finding["location"]["line"] for finding in reply["findings"]] == ([4] if has_monitoring else [])
+    assert any("debugger" in gap["reason"] for gap in reply["not_checked"]) != has_monitoring
+
+
+@pytest.mark.probe
 def test_pmap_is_watched_as_jit_is_or_the_gap_is_named(cli, jax_version):
     source = PROGRAMS["pmap.py"]
     is_old = jax_version < (0, 8)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -153,22 +153,22 @@ def _adopt_orphans() -> None:
 
 def _orphans() -> list[int]:
     """Adopted processes that belong neither to this tool's session nor to a program that still runs."""
-    found = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, ValueError):
-            _, parent, _, session = (entry / "stat").read_bytes().rpartition(b")")[2].split()[:4]
-            ours = int(parent) == os.getpid() and int(session) not in {os.getsid(0), *_running}
-            if ours and _may_signal(int(entry.name)):
-                found.append(int(entry.name))
-    return found
+    spared = {os.getsid(0), *_running}
+    adopted = (pid for pid, parent, session in _every_process() if parent == os.getpid() and session not in spared)
+    return list(filter(_may_signal, adopted))
+
+
+def _every_process() -> Iterator[tuple[int, int, int]]:
+    """The ID, parent and session of each process in /proc."""
+    for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+            _, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+            yield int(name), int(parent), int(session)
 
 
 def descendants() -> dict[int, int]:
     """The parent of each process below this one. It is empty where there is no /proc."""
-    parents = {}
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, ValueError):
-            parents[int(entry.name)] = int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])
+    parents = {pid: parent for pid, parent, _ in _every_process()}
     found: dict[int, int] = {}
     while children := {
         pid: parent
