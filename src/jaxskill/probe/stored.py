@@ -125,7 +125,7 @@ def to_host(value: Any) -> Any:
     import numpy as np
 
     jax = sys.modules.get("jax")
-    return np.asarray(jax.random.key_data(value) if jax and internals.is_key(value) else value, order="C")
+    return np.asarray(jax.random.key_data(value) if jax and is_key(value) else value, order="C")
 
 
 def store(leaves: Iterable[tuple[str, Any]], file: str) -> list[Entry]:

@@ -20,7 +20,6 @@ from jaxskill.rules.evidence import (
     Found,
     Loop,
     Verdicts,
-    grown_array,
     innermost_holder,
     iterating_builtin,
     listed,
@@ -456,7 +455,7 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
 
 def _growing_array(evidence: Evidence, lines: list[Frame]) -> tuple[Frame, str] | None:
     """A line that compiles again because it lengthens an array, and the name of that array."""
-    named = ((line, grown_array(evidence.sources.own_statement(line))) for line in lines)
+    named = ((line, evidence.sources.grown_array(line)) for line in lines)
     return next(((line, name) for line, name in named if name), None)
 
 

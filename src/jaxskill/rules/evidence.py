@@ -348,7 +348,7 @@ _LOOPING_CALL = re.compile(r"map|((functools|ft)\.)?reduce|((itertools|it)\.)?(a
 _ITERATING_BUILTINS = ("sum", "max", "min", "any", "all", "sorted", "list", "tuple", "math.prod")
 # Calls whose result or effect differs each time. Under jit they would run only once, while it traces.
 _IMPURE_CALL = (
-    r"(numpy\.)?random\.\w+|scipy\.stats\..*\.rvs|(.*\.)?(\w*_)?(rng|rs|generator|np_random)\.\w+"
+    r"(.*numpy\.)?random\.\w+|scipy\.stats\..*\.rvs|(.*\.)?(\w*_)?(rng|rs|generator|np_random)\.\w+"
     r"|time\.\w+|next|(.*\.)?env\.\w+"
 )
 # For a notebook's cell, whose imports may be in another
@@ -461,6 +461,24 @@ class Sources:
                 is_statement = isinstance(node, (ast.For, ast.AsyncFor, ast.While))
                 if is_statement or _is_looping_expression(node):
                     yield Loop(frame._replace(line=node.lineno), is_statement), frame
+
+    def grown_array(self, line: Frame) -> str | None:
+        """The `x` of a statement like `x = jnp.append(x, item)`, if `x` seems to live on from turn to turn.
+
+        A layer that joins a bias or a skipped input to its argument has the same form, and starts afresh each time.
+        """
+        statement = self.own_statement(line)
+        if not (isinstance(statement, ast.Assign) and isinstance(call := statement.value, ast.Call)):
+            return None
+        name = ast.unparse(statement.targets[0])
+        parts = (part for argument in call.args for part in getattr(argument, "elts", [argument]))
+        if not (_is_call_of(call, _JOINING_CALL) and name in map(ast.unparse, parts)):
+            return None
+        if loops := [node for node in self.around(line) if isinstance(node, (ast.For, ast.While))]:
+            lives_on = sum(_stores(node, name) for node in ast.walk(loops[-1])) <= 1  # an attribute has none
+        else:
+            lives_on = "." in name or _is_call_of(call, r".*\.append")
+        return name if lives_on else None
 
     def full_name(self, file: str, call: ast.Call) -> str:
         """What is called, with the file's imports undone: `numpy.random.rand` for `rand` or `npr.rand`."""
@@ -761,16 +779,6 @@ def _callee_text(call: ast.Call) -> str:
 
 def _makes_a_function(node: ast.expr) -> bool:
     return isinstance(node, ast.Lambda) or _is_call_of(node, _TRANSFORMING_CALL)
-
-
-def grown_array(statement: ast.AST | None) -> str | None:
-    """The `x` of a statement like `x = jnp.append(x, item)`."""
-    if not (isinstance(statement, ast.Assign) and _is_call_of(statement.value, _JOINING_CALL)):
-        return None
-    name = ast.unparse(statement.targets[0])
-    arguments = getattr(statement.value, "args", ())
-    parts = (part for argument in arguments for part in getattr(argument, "elts", [argument]))
-    return name if name in map(ast.unparse, parts) else None
 
 
 def bound_arguments(function: ast.FunctionDef, call: ast.Call, skipped: int = 0) -> dict[str, ast.expr]:

@@ -20,17 +20,7 @@ from jaxskill.probe.diagnosis_records import TRIALS, JitObstacle, JitObstacleKin
 from jaxskill.probe.frames import Frame, Stack
 from jaxskill.probe.records import CallSite, ReadSite
 from jaxskill.rules.account import CONVERTERS, PLOTTING, Spent, by_line, package, total, while_idle
-from jaxskill.rules.evidence import (
-    MAX_CODE_LETTERS,
-    Evidence,
-    Found,
-    Loop,
-    Verdicts,
-    grown_array,
-    iterating_builtin,
-    listed,
-    rule,
-)
+from jaxskill.rules.evidence import MAX_CODE_LETTERS, Evidence, Found, Loop, Verdicts, iterating_builtin, listed, rule
 
 T = TypeVar("T")
 SiteT = TypeVar("SiteT", CallSite, ReadSite)
@@ -695,8 +685,8 @@ def needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
         sentences.setdefault(sentence, node)
     needs = [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
     for file, node in evidence.sources.reached_nodes([loop.at], evidence.files):
-        if isinstance(node, ast.Assign) and (name := grown_array(node)):
-            return [*needs, f"`{name}` grows at {where(Frame(file, node.lineno, ''))}. {FIX_FOR_GROWING}"]
+        if isinstance(node, ast.Assign) and (name := evidence.sources.grown_array(at := Frame(file, node.lineno, ""))):
+            return [*needs, f"`{name}` grows at {where(at)}. {FIX_FOR_GROWING}"]
     return needs
 
 
