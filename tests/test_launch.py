@@ -625,7 +625,8 @@ print(signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM), oct(os.
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(project.top / "server"))
         server.listen()
-        plain = subprocess.check_output([project.python, "s.py"], text=True, env=dict(os.environ))
+        seeded = {"PYTHONHASHSEED": "0", **os.environ}  # the one variable that `compare` adds
+        plain = subprocess.check_output([project.python, "s.py"], text=True, env=seeded)
         assert project.printed(project.side("s.py")) == plain.strip()
     assert project.run(project.side("dies.py")).program["signal"] == "SIGTERM"
 
