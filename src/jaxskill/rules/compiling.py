@@ -419,7 +419,7 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
     elif any(one.kind == "mask" and one.at[:2] == at[:2] for one in evidence.trials.obstacles):
         why = "a boolean mask selects another number of elements each time"
         fix = "Use `jnp.where` in place of indexing with a boolean mask, there and wherever else that is done."
-    elif growing := _growing_array(evidence, lines):
+    elif growing := evidence.sources.first_growing_array(lines):
         at, name = growing
         why, more_lines, types = f"`{name}` grows", "", []
         fix = (
@@ -451,12 +451,6 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
         steady_s=evidence.account.steady_part(lost, (p for p in evidence.account.parts if at in p.stack)),
         subject=loop,
     )
-
-
-def _growing_array(evidence: Evidence, lines: list[Frame]) -> tuple[Frame, str] | None:
-    """A line that compiles again because it lengthens an array, and the name of that array."""
-    named = ((line, evidence.sources.grown_array(line)) for line in lines)
-    return next(((line, name) for line, name in named if name), None)
 
 
 MIN_REPEATS, MIN_EQUATIONS, MIN_BUILD_S = 40, 400, 0.25

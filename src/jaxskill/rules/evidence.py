@@ -462,7 +462,11 @@ class Sources:
                 if is_statement or _is_looping_expression(node):
                     yield Loop(frame._replace(line=node.lineno), is_statement), frame
 
-    def grown_array(self, line: Frame) -> str | None:
+    def first_growing_array(self, lines: Iterable[Frame]) -> tuple[Frame, str] | None:
+        """The first of these lines that lengthens an array, and the name of that array."""
+        return next(((line, name) for line in lines if (name := self._grown_array(line))), None)
+
+    def _grown_array(self, line: Frame) -> str | None:
         """The `x` of a statement like `x = jnp.append(x, item)`, if `x` seems to live on from turn to turn.
 
         A layer that joins a bias or a skipped input to its argument has the same form, and starts afresh each time.

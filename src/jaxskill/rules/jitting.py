@@ -596,24 +596,24 @@ def _costliest_obstacles(evidence: Evidence, loop: Loop | None, shares: list[tup
     if loop:
         shares = [(_within(loop, stack), share) for stack, share in shares]
     costs: dict[Frame, tuple[float, JitObstacle]] = {}
-    plotting = (part for part in evidence.account.parts if part.callee and package(part.callee) in PLOTTING)
-    plotting_lines = {frame for part in plotting for frame in part.stack}
-    drawing = set(map(evidence.sources.own_statement, plotting_lines))
     for obstacle in (one for one in evidence.trials.obstacles if one.kind in _OBSTACLES):
         statement = evidence.sources.own_statement(obstacle.statement)
-        if statement in drawing or _leads_to_drawing(evidence, obstacle.statement):  # which `jit` can never do
-            continue
         may_run_the_loop = obstacle.kind == "effect" and obstacle.at == obstacle.statement  # as SciPy's solvers do
         beneath = ((stack[:1] if may_run_the_loop else stack, share) for stack, share in shares)
         holding = (share for stack, share in beneath if statement in map(evidence.sources.own_statement, stack))
-        if (cost := sum(holding)) >= MIN_REGION_SHARE:
+        cost = sum(holding)
+        if cost >= MIN_REGION_SHARE and not _leads_to_drawing(evidence, obstacle.statement):
             costs.setdefault(obstacle.at, (cost, obstacle))
     return [obstacle for _, obstacle in sorted(costs.values(), key=lambda pair: -pair[0])[:MAX_OBSTACLES]]
 
 
 def _leads_to_drawing(evidence: Evidence, at: Frame) -> bool:
-    """A plot that is drawn only now and then may be in no sample."""
+    """No rewrite puts such a statement under `jit`. The source shows a plot that is too rare to be in any sample."""
     sources = evidence.sources
+    plotting = (part for part in evidence.account.parts if part.callee and package(part.callee) in PLOTTING)
+    plotting_lines = {frame for part in plotting for frame in part.stack}
+    if sources.own_statement(at) in map(sources.own_statement, plotting_lines):
+        return True
     calls = ((file, node) for file, node in sources.reached_nodes([at], evidence.files) if isinstance(node, ast.Call))
     return any(sources.full_name(file, call).startswith("matplotlib.") for file, call in calls)
 
@@ -684,9 +684,11 @@ def needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
             continue
         sentences.setdefault(sentence, node)
     needs = [sentence.format(where(loop.at._replace(line=node.lineno))) for sentence, node in sentences.items()]
-    for file, node in evidence.sources.reached_nodes([loop.at], evidence.files):
-        if isinstance(node, ast.Assign) and (name := evidence.sources.grown_array(at := Frame(file, node.lineno, ""))):
-            return [*needs, f"`{name}` grows at {where(at)}. {FIX_FOR_GROWING}"]
+    reached = evidence.sources.reached_nodes([loop.at], evidence.files)
+    assignments = (Frame(file, node.lineno, "") for file, node in reached if isinstance(node, ast.Assign))
+    if growing := evidence.sources.first_growing_array(assignments):
+        at, name = growing
+        needs.append(f"`{name}` grows at {where(at)}. {FIX_FOR_GROWING}")
     return needs
 
 

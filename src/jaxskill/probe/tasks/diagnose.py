@@ -179,7 +179,7 @@ def follow(session: Session) -> Finish:
             with session.guard("nans"), watch.bus.busy():
                 for leaf in sys.modules["jax"].tree.leaves(session.globals.get("result")):
                     if isinstance(leaf, internals.array_class()):
-                        watchers.nan_watcher.check_result(leaf, [])
+                        watchers.nan_watcher.check_result(leaf)
         watch.finish(crash)
 
     return finish

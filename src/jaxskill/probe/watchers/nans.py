@@ -212,13 +212,15 @@ class NanWatcher:
             return
         if is_small or self._recent.exhaustive or self._budget.allows():
             with self._budget.spending():
-                if worst_value(array) and (stack := frames.user_stack()):
-                    self.check_result(array, stack)
+                if (bad := worst_value(array)) and (stack := frames.user_stack()):
+                    self._reached_the_host(array, bad, stack)
 
-    def check_result(self, array: Any, stack: Stack) -> None:
-        """Note it if an array that reached the host is not finite."""
-        if not (bad := worst_value(array)):
-            return
+    def check_result(self, array: Any) -> None:
+        """Note it if a result of the function that was diagnosed is not finite."""
+        if bad := worst_value(array):
+            self._reached_the_host(array, bad, [])
+
+    def _reached_the_host(self, array: Any, bad: BadValue, stack: Stack) -> None:
         identity = weakref.ref(array)
         if id(identity) not in self._labels:
             self._recent.sweep()
