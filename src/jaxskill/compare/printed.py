@@ -15,6 +15,7 @@ from jaxskill.answer import Remarks
 from jaxskill.compare.answers import Agreement, Printed, PrintedLine, Tolerance
 
 MAX_LOG_BYTES = 2 << 20  # from each end of a log
+MAX_LINE_LETTERS = 200  # that the reply shows
 SPREAD_FACTOR = 10  # two sides may be this many times as far apart as two runs of one side
 SMALL_SPREAD = 1e-3  # a side that disagrees with itself by more can show no agreement
 _PRINTED_RTOL = 1e-4
@@ -180,6 +181,14 @@ def _is_close(first: str, second: str, tolerance: Tolerance) -> bool:
     return abs(a - b) <= max(_PRINTED_RTOL * abs(a), 1.001 * digit if digit <= 1e-3 * abs(a) else 0)
 
 
+def is_within(line: PrintedLine, tolerance: Tolerance) -> bool:
+    """Whether the numbers of a line that differs, but for its times, would agree under this tolerance."""
+    old, new = (parse_printed(text or "")[0] for text in (line["before"], line["after"]))
+    is_whole = max(len(old.text), len(new.text)) < MAX_LINE_LETTERS
+    numbers = zip(old.numbers, new.numbers, old.timings, strict=True)
+    return is_whole and all(is_time or a == b or _is_close(a, b, tolerance) for a, b, is_time in numbers)
+
+
 def _is_a_measurement(token: str) -> bool:
     """A finite number with a fraction, which a count, a flag or a NaN is not."""
     return math.isfinite(_value(token)) and ("." in token or "e" in token)
@@ -334,18 +343,19 @@ def judge_printed(
                     token for token, verdict in zip(old.numbers, found, strict=True) if verdict in (None, "close")
                 )
                 results += sum(map(_is_a_measurement, agreeing))
-            with_residues += [old.text[:200]] if "negligible" in found else []
+            old_text, new_text = old.text[:MAX_LINE_LETTERS], new.text[:MAX_LINE_LETTERS]
+            with_residues += [old_text] if "negligible" in found else []
             shown: list[Any] = ["close" if one == "negligible" else one for one in found if one]
             verdict = min(shown, key=_ORDER.index, default=None)
             if old.words != new.words and verdict != "different":  # the words may be the result
                 alone |= set() if old.numbers else {"before", "after"}
-                rows.append(PrintedLine(before=old.text[:200], after=new.text[:200], verdict="unmatched"))
+                rows.append(PrintedLine(before=old_text, after=new_text, verdict="unmatched"))
             if verdict and old.text != new.text:
-                rows.append(PrintedLine(before=old.text[:200], after=new.text[:200], verdict=verdict))
+                rows.append(PrintedLine(before=old_text, after=new_text, verdict=verdict))
         elif (line := old or new) and not (line.numbers and all(line.timings)):
             is_broken = any(number.lstrip("+-") in ("nan", "inf") for number in line.numbers)
             alone |= {"before", "after"} if is_broken else {"before" if old else "after"}
-            text = line.text[:200]
+            text = line.text[:MAX_LINE_LETTERS]
             measured = [
                 token
                 for token, is_time in zip(line.numbers, line.timings, strict=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxskill import runs
 from jaxskill.answer import Remarks, Unavailable, location, progress, show_path, significant
-from jaxskill.compare import timing
+from jaxskill.compare import printed, timing
 from jaxskill.compare.answers import (
     Answer,
     Compiled,
@@ -24,6 +24,7 @@ from jaxskill.compare.answers import (
     FirstDifference,
     Numerics,
     Settings,
+    Tolerance,
     compiled_changes_of_records,
     match,
     not_compared,
@@ -46,6 +47,8 @@ _AS_WRITTEN = (
     "--xla_disable_hlo_passes=algsimp,constant_folding,dot-library-rewriter,dot-merger,fusion,transpose-folding",
 )
 _MAX_UNFUSED_ELEMENTS = 1 << 26  # of one value, which then needs memory of its own
+_SLIGHT = 1e-3  # a larger relative difference may be a loss of accuracy, which float64 would hide
+_FLOAT64_ROUNDING = 1e-8  # with a larger one, the scripts did not compute in float64
 _MAX_SLOWDOWN = 10  # of a script that is run again
 _MAYBE_ROUNDING = 0.02  # with --runs 1, a larger relative difference is not checked against other rounding
 _ROUNDS_BEFORE_STOPPING = 3
@@ -263,15 +266,8 @@ class _Comparison:
         backend = watched[0].outcome.program["backend"] or ""
         if may_be_rounding and (again := self._again(watched, 0, "again", _OTHER_ROUNDING.get(backend, ()))):
             numerics = judge(before, after, again)
-            may_be_jit = backend == "cpu" and not judge.found_moved_nans
-            if (
-                may_be_jit
-                and not _agrees(numerics)
-                and (second := self._again(watched, 1, "again", _OTHER_ROUNDING["cpu"]))
-            ):
-                numerics = _if_only_rounding(judge(again, second), numerics, "fused multiply-adds")
-            if may_be_jit and not _agrees(numerics) and (as_written := self._both_as_written(watched)):
-                numerics = _if_only_rounding(judge(*as_written), numerics, "XLA's fusion and algebraic rewrites")
+            if backend == "cpu" and not (judge.found_moved_nans or _agrees(numerics)):
+                numerics = self._with_equal_rounding(watched, judge, again, numerics)
         numerics["first_difference"] = None
         if numerics["verdict"] == "different" and before.results and after.results:
             numerics["first_difference"] = self._first_difference(before.results, after.results)
@@ -283,15 +279,37 @@ class _Comparison:
             self.remarks.warn("steps-not-reached", message)
         return numerics
 
-    def _both_as_written(self, watched: list[_Run]) -> list[verdict.Outputs] | None:
-        """None if that needs much memory, or if XLA's rewrites change a script by more than rounding at its start."""
-        from jaxskill.compare import matching
-
+    def _with_equal_rounding(
+        self, watched: list[_Run], judge: _Judge, without_fma: verdict.Outputs, usual: Numerics
+    ) -> Numerics:
+        """`jit` rounds in other ways. No mistake in an edit goes away when both scripts are run without those."""
+        second = self._again(watched, 1, "again", _OTHER_ROUNDING["cpu"])
+        if second and _agrees(found := judge(without_fma, second)):
+            return _only_rounding(found, "without fused multiply-adds")
         old, new = map(_results, watched)
         if not (old and new) or max(old.largest_value, new.largest_value) > _MAX_UNFUSED_ELEMENTS:
+            return usual
+        if (as_written := self._both_as_written(watched, old, new)) and _agrees(found := judge(*as_written)):
+            return _only_rounding(found, "without XLA's fusion and algebraic rewrites")
+        if _is_slight(usual) and (found := self._agreement_in_float64(watched, judge)):
+            return _only_rounding(found, "in float64")
+        return usual
+
+    def _agreement_in_float64(self, watched: list[_Run], judge: _Judge) -> Numerics | None:
+        """Python computes with its numbers in float64, and JAX with the same ones in float32 once `jit` traces them."""
+        first = self._again(watched, 0, "float64", x64=True)
+        second = first and self._again(watched, 1, "float64", x64=True)
+        if not (first and second and _agrees(found := judge(first, second))):
             return None
+        errors = (leaf.get("relative_l2_error") or 0 for leaf in found["leaves"])
+        return found if max(errors, default=math.inf) <= _FLOAT64_ROUNDING else None
+
+    def _both_as_written(self, watched: list[_Run], *results: stored.ScriptResults) -> list[verdict.Outputs] | None:
+        """None if XLA's rewrites change a script by more than rounding at its start."""
+        from jaxskill.compare import matching
+
         found = []
-        for index, usual in enumerate((old, new)):
+        for index, usual in enumerate(results):
             again = self._again(watched, index, "as-written", _AS_WRITTEN)
             if not (again and again.results and matching.start_alike(usual, again.results)):
                 return None
@@ -299,11 +317,12 @@ class _Comparison:
         return found
 
     def _again(
-        self, watched: list[_Run], index: int, name: str, xla_flags: tuple[str, ...] = ()
+        self, watched: list[_Run], index: int, name: str, xla_flags: tuple[str, ...] = (), *, x64: bool = False
     ) -> verdict.Outputs | None:
         """One script's results once more. None if it then fails, or takes far longer."""
         side = _quiet(self.sides[index])
-        launch = side.launch.with_policy(xla_flags=(*side.launch.policy.xla_flags, *xla_flags))
+        policy = side.launch.policy
+        launch = side.launch.with_policy(xla_flags=(*policy.xla_flags, *xla_flags), x64=policy.x64 or x64)
         longest_s = _MAX_SLOWDOWN * (watched[index].outcome.program["wall_ms"] or math.inf) / 1e3
         launch = dataclasses.replace(launch, timeout=min(launch.timeout or math.inf, longest_s))
         progress(f"running {side.name} again, to see what changes by itself")
@@ -413,15 +432,17 @@ def _largest_difference(numerics: Numerics) -> float:
     return max((leaf.get("relative_l2_error") or math.inf for leaf in different), default=0.0)
 
 
-def _if_only_rounding(plain: Numerics, usual: Numerics, left_out: str) -> Numerics:
-    """`jit` lets XLA round in other ways. No mistake in an edit goes away when both scripts are run without those."""
-    if not _agrees(plain):
-        return usual
-    reason = (
-        f"The scripts differ only by rounding, which this program magnifies. They were run again without {left_out}. "
-        f"{plain['reason']}"
-    )
-    return {**plain, "verdict": "close", "reason": reason}
+def _is_slight(numerics: Numerics) -> bool:
+    """A printed residual is small itself, so it may differ by about as much as the arrays that agree."""
+    errors = (leaf.get("max_abs_error") or 0 for leaf in numerics["leaves"] if leaf["verdict"] == "close")
+    tolerance = Tolerance(rtol=_SLIGHT, atol=printed.SPREAD_FACTOR * max(errors, default=0))
+    lines = (line for line in numerics["printed"]["lines"] if line["verdict"] == "different")
+    return _largest_difference(numerics) <= _SLIGHT and all(printed.is_within(line, tolerance) for line in lines)
+
+
+def _only_rounding(agreement: Numerics, how: str) -> Numerics:
+    reason = f"The scripts differ only by rounding, which this program magnifies. They were run again {how}."
+    return {**agreement, "verdict": "close", "reason": f"{reason} {agreement['reason']}"}
 
 
 def _may_read_a_clock(side: Side, results: stored.ScriptResults | None) -> bool:

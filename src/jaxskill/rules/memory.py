@@ -581,8 +581,9 @@ def memory_growth(evidence: Evidence) -> Verdicts:
     Live arrays are sampled by the line that made them. It is a `warning` when a line's arrays grow through at least
     four samples, by 64 MiB and 12 arrays or more. Growth that ends before the steps begin, such as loading data or
     making parameters, is no fault. It is an `error` when the program then ran out of memory. It is a `note` on a CPU
-    if the loop converts them to NumPy, which shares their memory there, and would free an accelerator's. The fix names
-    the statements of the loop that append or store that line's result. That is read from the source, and not measured.
+    if the program converts that much to NumPy, in the loop or after it. It then uses the arrays, and only on an
+    accelerator would it gain by moving them to the host. The fix names the statements of the loop that append or store
+    that line's result. That is read from the source, and not measured.
     """
     found = [(_growth(evidence, key, line), key, line) for key, line in evidence.growth.lines.items()]
     growing = [(item, evidence.sources.outermost_loop(line.stack) or key) for item, key, line in found if item]
@@ -613,13 +614,14 @@ def _growth(evidence: Evidence, key: str, line: AllocatingLine) -> Found | None:
     per_second = round(grown / (samples[peak].time_s - samples[start].time_s))
     rate = f"{show_bytes(per_step)} per step" if per_step else f"{show_bytes(per_second)} per second"
     fatal = evidence.out_of_memory and grown >= samples[-1].bytes / 2
-    reads = (site for site in evidence.reads.sites if loop and evidence.sources.outermost_loop(site.stack) == loop)
-    is_on_host = evidence.backend == "cpu" and any(2 * site.bytes * site.reads >= grown for site in reads)
+    reads = (site for site in evidence.reads.sites if site.stack and site.last_step >= samples[start].steps)
+    reader = next((site.stack[0] for site in reads if 2 * site.bytes * site.reads >= grown), None)
+    in_use = f" They seem to be needed, since {where(reader)} reads about as much." if reader else ""
     return Found(
-        "error" if fatal else "note" if is_on_host else "warning",
+        "error" if fatal else "note" if reader and evidence.backend == "cpu" else "warning",
         at,
         f"Arrays ({line.type}) made by `{evidence.sources.code(at)}` pile up: {sizes[peak].arrays} were alive, holding "
-        f"{show_bytes(sizes[peak].bytes)}, and growing by about {rate}.",
+        f"{show_bytes(sizes[peak].bytes)}, and growing by about {rate}.{in_use}",
         f"{_what_keeps_them(evidence, line.stack)} Store only what you need later (a scalar, every Nth)"
         + ("." if evidence.backend == "cpu" else ", or move them to the host with `jax.device_get`."),
         {

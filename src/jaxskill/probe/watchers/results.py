@@ -43,7 +43,7 @@ MAX_VARIABLE_BYTES = 1 << 30
 
 _CLOCK = re.compile(r"time|timeit|repeat|(perf_counter|monotonic|process_time|time)(_ns)?|now|utcnow|default_timer")
 _EAGER_DERIVATION = re.compile(r"_?threefry_(split|fold_in)")  # outside `jit`, JAX goes around those primitives
-_REPORTING_LIBRARIES = ("matplotlib", "tqdm", "rich", "psutil", "wandb", "mlflow", "tensorboardX")
+_REPORTING_LIBRARIES = ("matplotlib", "mpl_toolkits", "tqdm", "rich", "psutil", "wandb", "mlflow", "tensorboardX")
 
 
 @record(eq=False)
