@@ -646,7 +646,7 @@ def _untried_plan(evidence: Evidence, at: Frame, ops: list[CallSite], was_search
 def _advice_to_scan(evidence: Evidence, loops: list[Loop]) -> str:
     advice = (
         f"Write the loop{'s' * (len(loops) > 1)} at {_places(loop.at for loop in loops)} as `jax.lax.scan`, with all "
-        "that is updated in the carry, which must start with the dtypes that it ends with."
+        "that is updated in the carry, which must start with the shapes and dtypes that it ends with."
     )
     needs = (sentence for loop in loops for sentence in needs_for_a_traced_turn(evidence, loop))
     return " ".join([advice, *needs, "A loop over layers, or of fewer than ten turns, can stay as it is."])
