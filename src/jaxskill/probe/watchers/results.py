@@ -43,7 +43,8 @@ MAX_VARIABLE_BYTES = 1 << 30
 
 _CLOCK = re.compile(r"time|timeit|repeat|(perf_counter|monotonic|process_time|time)(_ns)?|now|utcnow|default_timer")
 _EAGER_DERIVATION = re.compile(r"_?threefry_(split|fold_in)")  # outside `jit`, JAX goes around those primitives
-_REPORTING_LIBRARIES = ("matplotlib", "mpl_toolkits", "tqdm", "rich", "psutil", "wandb", "mlflow", "tensorboardX")
+_PARTLY_UNSET = "._faces"  # Matplotlib pads the faces of a 3D surface with whatever was in memory
+_REPORTING_LIBRARIES = ("matplotlib", "tqdm", "rich", "psutil", "wandb", "mlflow", "tensorboardX")
 
 
 @record(eq=False)
@@ -298,7 +299,7 @@ class ResultWatcher:
                     opened, _ = stored.open_value(prefix + variable, value, skip_packages=_REPORTING_LIBRARIES)
                     for name, leaf in _lists_as_arrays(opened):
                         is_a_time = name.endswith(source.time_fields)
-                        if type(leaf) is not str:
+                        if type(leaf) is not str and not name.endswith(_PARTLY_UNSET):
                             found[name] = leaf, "a time" if is_a_time else source.leftovers.get(variable)
         total = 0
         for count, (name, (leaf, leftover)) in enumerate(
