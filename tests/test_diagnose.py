@@ -74,6 +74,12 @@ def test_a_fix_suits_the_code_that_it_is_for(cli, name):
     assert check_marks(cli, PROGRAMS[name])["program"]["exit_code"] == 0
 
 
+def test_scan_is_not_advised_for_a_loop_whose_length_changes(cli):
+    program = PROGRAMS["fixes/scan_under_jit.py"].replace("4), 150)", "4), 150 + turn)")
+    (finding,) = check_marks(cli, re.sub(r"(eager-dispatch: ).*", r"\1Return `level`", program))["findings"]
+    assert "scan" not in finding["fix"]
+
+
 WASTE = programs("rules/waste/")
 
 

@@ -453,6 +453,11 @@ _OBSTACLES: dict[JitObstacleKind, str] = {
     "long-loop": "is in a long loop, which would be unrolled: write that as `jax.lax.scan` or `jax.vmap`",
     "argument": "uses `{}`, which can be neither traced nor static: pass its arrays",
 }
+_NEEDED_VALUES = {
+    "index": "needs a changing integer in Python, as an index of a list or as a count: pick the item outside and pass "
+    "it in, or mark the integer static if it has only a few values",
+    "number": "converts a traced value to a Python number: keep it as an array, and convert the result outside",
+}
 
 
 class _Plan(NamedTuple):
@@ -519,6 +524,8 @@ def _reason(evidence: Evidence, obstacle: JitObstacle, ops: list[CallSite]) -> s
             f"{where(at)} tests a Python value that changes: run that code outside, and pass in what it gives. "
             "If it decides which operations run, pass the value as a static argument, with tuples for lists."
         )
+    if obstacle.kind == "value" and obstacle.detail:
+        return f"{where(at)} {_NEEDED_VALUES[obstacle.detail]}."
     detail = listed(obstacle.detail.split(", "), MAX_STATE) if obstacle.kind == "state" else obstacle.detail
     return f"{where(at)} {_OBSTACLES[obstacle.kind].format(detail)}."
 
@@ -530,10 +537,12 @@ def _uses_jax(evidence: Evidence, at: Frame, ops: list[CallSite]) -> bool:
 
 
 def _work_of(evidence: Evidence, at: Frame) -> str:
-    """The code of a statement that can go under `jit`. Adding its result to a list cannot."""
+    """The code of a statement that can go under `jit`. Returning its result, or adding that to a list, cannot."""
     statement = evidence.sources.own_statement(at)
     if isinstance(statement, ast.Expr) and _is_an_append(statement.value):
         return _shortened(ast.unparse(statement.value.args[0]))
+    if isinstance(statement, ast.Return) and statement.value:
+        return _shortened(ast.unparse(statement.value))
     return evidence.sources.statement(at)
 
 
@@ -770,8 +779,8 @@ def _advice(evidence: Evidence, region: Region) -> str:
         sentences.append(f"{numbers}, since it compiles again for each new value of a Python number.")
     elif region.static:
         sentences.append(f"Mark {named(region.static)} static.")
-    if parts := [text for text in region.traced if text.partition(".")[0] in region.static]:
-        sentences.append(f"Inside it, use only the new parameters for {named(parts)}, since a static owner is frozen.")
+    if parts := [text for text in (*region.traced, *region.results) if text.partition(".")[0] in region.static]:
+        sentences.append(f"Inside it, use only local variables for {named(parts)}, since a static owner is frozen.")
     if region.outside:
         sentences.append(f"Keep {named(region.outside)} outside, and pass in what that gives.")
     for reader, names in region.closures.items():
@@ -803,7 +812,7 @@ def _advice(evidence: Evidence, region: Region) -> str:
         )
     if region.is_loop_body and not (region.outside or region.containers) and region.jit == "jax.jit":
         form = "jax.lax.scan" if carried else "jax.vmap"
-        sentences.append(f"Better still, move the whole loop into that jitted function, as `{form}`.")
+        sentences.append(f"Better still, move the innermost loop around it into that jitted function, as `{form}`.")
     return " ".join(sentences)
 
 

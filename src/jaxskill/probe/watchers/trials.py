@@ -14,6 +14,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import re
 import sys
 import threading
 import types
@@ -51,6 +52,7 @@ _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _ARRAYS = (jax.Array, np.ndarray)
 _LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.NamedExpr)
 _HOST_PACKAGES = ("numpy", "math")
+_READING_A_NUMBER = re.compile(r"`(float|int|complex)` function|item\(\) method")  # in JAX's error
 _TRIED = "<tried>"  # the name of the new function
 
 
@@ -626,16 +628,16 @@ class _Interface(ast.NodeTransformer):
         if not isinstance(node, (ast.Call, ast.Subscript)) or not self._is_from_outside(node):
             return False
         if isinstance(node, ast.Subscript):
-            has_moving_bounds = any(map(self._is_changing, _nodes(node.slice, ast.Slice)))
+            has_moving_bounds = any(map(self.is_changing, _nodes(node.slice, ast.Slice)))
             owner = self._evaluate(node.value) if _prefixes(node.value) else None
-            is_hosts = isinstance(owner, (list, tuple, dict, np.ndarray)) and self._is_changing(node.slice)
+            is_hosts = isinstance(owner, (list, tuple, dict, np.ndarray)) and self.is_changing(node.slice)
             return is_hosts or (has_moving_bounds and isinstance(owner, jax.Array))
         if not _prefixes(node.func):
             return False
         function = self._evaluate(node.func)
         if _package(function) in _HOST_PACKAGES or any(function is one for one in (float, int, bool)):
             arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-            differs = any(map(self._is_changing, arguments))
+            differs = any(map(self.is_changing, arguments))
             if "random" in _module(function):  # one draw cannot stand for those of a loop
                 differs = (node.lineno, node.col_offset) not in self._repeated_calls
             return differs and all(_prefixes(one) or not self._uses_jax(one) for one in arguments)
@@ -650,10 +652,10 @@ class _Interface(ast.NodeTransformer):
             callable(value) and _package(value) not in (*_HOST_PACKAGES, "builtins")
         )
 
-    def _is_changing(self, node: Any) -> bool:
+    def is_changing(self, node: Any) -> bool:
         if prefixes := _prefixes(node):
             return prefixes[0][1] in self._variables.values and self._variables.is_changing([k for _, k in prefixes])
-        return any(map(self._is_changing, ast.iter_child_nodes(node)))
+        return any(map(self.is_changing, ast.iter_child_nodes(node)))
 
 
 class _Traced(NamedTuple):
@@ -934,6 +936,7 @@ class _Trial:
             closures.setdefault(reader, []).append(name)
         holder = near.holders[-1]
         is_counting = isinstance(holder, ast.For) and ast.unparse(holder.iter).startswith("range(")
+        has_fixed_turns = is_counting and not interface.is_changing(holder.iter)  # or `scan` would compile for each
         return Region(
             at=near.at._replace(line=span[0].lineno),
             last_line=self._last_line,
@@ -951,7 +954,7 @@ class _Trial:
             whole_function=None if results else self._whole_function(roles),
             called=[frames.definition(code) for code in self._called if code.co_name != _TRIED],
             operations=len(traced.jaxpr.eqns),
-            is_loop_body=is_counting and span == holder.body,
+            is_loop_body=has_fixed_turns and span == holder.body,
             lossy_lines=traced.lossy_lines,
             numbers=[
                 text for text in roles if roles[text] != "static" and isinstance(interface.arguments[text], _NUMBERS)
@@ -1008,8 +1011,8 @@ def _kind_of(error: BaseException) -> tuple[JitObstacleKind, str]:
         return "mask", ""
     if isinstance(error, IndexError) and "static" in str(error):
         return "slice", ""
-    errors = jax.errors
-    needing_values = (errors.ConcretizationTypeError, errors.TracerArrayConversionError)
-    if isinstance(error, (*needing_values, errors.TracerIntegerConversionError)):
-        return "value", ""
+    if isinstance(error, jax.errors.TracerIntegerConversionError):
+        return "value", "index"
+    if isinstance(error, (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)):
+        return "value", "number" if _READING_A_NUMBER.search(str(error)) else ""
     return "error", f"{type(error).__name__}: {error}".partition("\n")[0][:200]
