@@ -291,8 +291,8 @@ class _Comparison:
             return usual
         if (as_written := self._both_as_written(watched, old, new)) and _agrees(found := judge(*as_written)):
             return _only_rounding(found, "without XLA's fusion and algebraic rewrites")
-        if _is_slight(usual) and (found := self._agreement_in_float64(watched, judge)):
-            return _only_rounding(found, "in float64")
+        if _is_slight(usual) and (widened := self._agreement_in_float64(watched, judge)):
+            return _only_rounding(widened, "in float64")
         return usual
 
     def _agreement_in_float64(self, watched: list[_Run], judge: _Judge) -> Numerics | None:
