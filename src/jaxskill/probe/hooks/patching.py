@@ -162,9 +162,14 @@ def _holders(owner: Any, name: str, original: Any) -> list[Any]:
         return [owner]
     if _is_builtin(original):
         return [owner, sys.modules[original.__module__]]
-    package = owner.__name__.partition(".")[0]
-    relatives = (module for key, module in sys.modules.copy().items() if key.partition(".")[0] == package)
+    package, modules = owner.__name__.partition(".")[0], sys.modules.copy()
+    relatives = (modules[key] for key in _names_in_package(package, tuple(modules)))
     return [owner, *(module for module in relatives if getattr(module, "__dict__", {}).get(name) is original)]
+
+
+@functools.lru_cache(maxsize=1)  # Dozens of hooks are set in a row, among thousands of modules.
+def _names_in_package(package: str, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.partition(".")[0] == package]
 
 
 _replaced_builtins: dict[int, Any] = {}  # the substitutes, by the id of the builtin
