@@ -254,7 +254,7 @@ class JitObstacle(NamedTuple):
     statement: Frame
     at: Frame
     kind: JitObstacleKind
-    detail: str  # for `state`, all that changes, with commas between; for `value`, "index" or "number" if it is one
+    detail: str  # for `state`, all that changes, with commas between; for `value`, "size" or "number" if it is one
 
 
 @record

@@ -236,10 +236,10 @@ def _how_to_pass(closure: list[ClosedOver]) -> str:
     for one in closure:
         varying = listed(one.varying, MAX_NAMED)
         if one.kind == "function":
-            needs = f"Pass in {varying}, and mark static all else" if varying else "Pass in, as static, all"
+            as_they_are = f"{varying} and any arrays" if varying else "any arrays"
             sentences.append(
-                f"`{one.name}` is made anew too, so it cannot be static: make it inside the new function. {needs} "
-                "that it is made from."
+                f"`{one.name}` is made anew too, so it cannot be static: make it inside the new function. Pass in all "
+                f"that it is made from: {as_they_are} as they are, and the rest static."
             )
         elif one.kind == "object":
             changing = f", in which {varying} changed" if varying else ""

@@ -298,7 +298,10 @@ class Evidence:
                 "only once."
             )
         if stores:
-            cautions += f" Pass in and return {listed(stores, MAX_STORES)}: under `jit`, assigning to it is lost."
+            cautions += (
+                f" Pass in and return {listed(stores, MAX_STORES)}: under `jit`, assigning to it is lost. Leave out "
+                "any that each call resets, or that is only a setting."
+            )
         return cautions
 
     def on_same_target(self, step: Suggestion) -> list[Suggestion]:

@@ -454,8 +454,8 @@ _OBSTACLES: dict[JitObstacleKind, str] = {
     "argument": "uses `{}`, which can be neither traced nor static: pass its arrays",
 }
 _NEEDED_VALUES = {
-    "index": "needs a changing integer in Python, as an index of a list or as a count: pick the item outside and pass "
-    "it in, or mark the integer static if it has only a few values",
+    "size": "needs a concrete value, as a size or as an index of a list: pass it as static if it is a Python integer "
+    "with only a few values, or else do that part outside",
     "number": "converts a traced value to a Python number: keep it as an array, and convert the result outside",
 }
 

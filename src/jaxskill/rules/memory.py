@@ -439,14 +439,15 @@ def _shape(temporary: _Temporary) -> list[int]:
 
 def _outermost_vmap(evidence: Evidence, biggest: _Temporary, at: Frame) -> Frame | None:
     """The line of the `vmap` that made a temporary for all of its items at once, if the source shows one."""
-    elements = math.prod(_shape(biggest))
+    elements, stacks = math.prod(_shape(biggest)), []
     for graph in (step.graph for step in evidence.steps):
         for index, node in enumerate(graph.nodes):
             line = graph.line(index)
             if line and line[:2] == at[:2] and size(node) == elements and "vmap" in graph.scopes(index):
-                applied = (evidence.sources.transformed_at(frame, "vmap") for frame in reversed(graph.stack(index)))
-                return next(filter(None, applied), None)
-    return None
+                stacks.append(graph.stack(index))
+    callers = {frame[:2] for frame in biggest.stack}  # several calls may map the same function
+    stack = max(stacks, key=lambda stack: sum(frame[:2] in callers for frame in stack), default=[])
+    return next(filter(None, (evidence.sources.transformed_at(frame, "vmap") for frame in reversed(stack))), None)
 
 
 def _vmap_outside_jit(evidence: Evidence, program: CompiledProgram) -> Frame | None:

@@ -52,7 +52,7 @@ _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _ARRAYS = (jax.Array, np.ndarray)
 _LEAVING = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.NamedExpr)
 _HOST_PACKAGES = ("numpy", "math")
-_READING_A_NUMBER = re.compile(r"`(float|int|complex)` function|item\(\) method")  # in JAX's error
+_READING_A_NUMBER = re.compile(r"`(float|int|complex)` function|(item|tolist)\(\) method")  # in JAX's error
 _TRIED = "<tried>"  # the name of the new function
 
 
@@ -1011,8 +1011,8 @@ def _kind_of(error: BaseException) -> tuple[JitObstacleKind, str]:
         return "mask", ""
     if isinstance(error, IndexError) and "static" in str(error):
         return "slice", ""
-    if isinstance(error, jax.errors.TracerIntegerConversionError):
-        return "value", "index"
-    if isinstance(error, (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)):
-        return "value", "number" if _READING_A_NUMBER.search(str(error)) else ""
+    if isinstance(error, (jax.errors.TracerBoolConversionError, jax.errors.TracerArrayConversionError)):
+        return "value", ""
+    if isinstance(error, (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)):
+        return "value", "number" if _READING_A_NUMBER.search(str(error)) else "size"
     return "error", f"{type(error).__name__}: {error}".partition("\n")[0][:200]
