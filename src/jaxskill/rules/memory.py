@@ -617,7 +617,7 @@ def _growth(evidence: Evidence, key: str, line: AllocatingLine) -> Found | None:
     fatal = evidence.out_of_memory and grown >= samples[-1].bytes / 2
     reads = (site for site in evidence.reads.sites if site.stack and site.last_step >= samples[start].steps)
     reader = next((site.stack[0] for site in reads if 2 * site.bytes * site.reads >= grown), None)
-    in_use = f" They seem to be needed, since {where(reader)} reads about as much." if reader else ""
+    in_use = f" They seem to be needed, since {where(reader)} reads about as much or more." if reader else ""
     return Found(
         "error" if fatal else "note" if reader and evidence.backend == "cpu" else "warning",
         at,
