@@ -135,12 +135,12 @@ class Launch:
 
 
 # Finds JAX without importing it. The working directory leaves the path first, so that a folder named jax is no match.
-# Every run waits for the answer, so it does without the slow imports of `json` and `importlib.util`.
+# The answer is a Python literal, since every run would wait for the import of `json`.
 _QUESTION = """
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
-finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-spec = next(filter(None, (finder.find_spec("jax", None) for finder in finders)), None)
+import importlib.util
+spec = importlib.util.find_spec("jax")
 print("\\n" + ascii([sys.executable, sys.version_info[:3], spec and spec.origin]))
 """
 
