@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxskill import runs
 from jaxskill.answer import Remarks, Unavailable, location, progress, show_path, significant
-from jaxskill.compare import printed, timing
+from jaxskill.compare import timing
 from jaxskill.compare.answers import (
     Answer,
     Compiled,
@@ -24,7 +24,6 @@ from jaxskill.compare.answers import (
     FirstDifference,
     Numerics,
     Settings,
-    Tolerance,
     compiled_changes_of_records,
     match,
     not_compared,
@@ -47,7 +46,6 @@ _AS_WRITTEN = (
     "--xla_disable_hlo_passes=algsimp,constant_folding,dot-library-rewriter,dot-merger,fusion,transpose-folding",
 )
 _MAX_UNFUSED_ELEMENTS = 1 << 26  # of one value, which then needs memory of its own
-_SLIGHT = 1e-3  # a larger relative difference may be a loss of accuracy, which float64 would hide
 _FLOAT64_ROUNDING = 1e-8  # with a larger one, the scripts did not compute in float64
 _MAX_SLOWDOWN = 10  # of a script that is run again
 _MAYBE_ROUNDING = 0.02  # with --runs 1, a larger relative difference is not checked against other rounding
@@ -253,6 +251,8 @@ class _Comparison:
         return timing.judge(_estimate(rounds, margin), margin, measure, len(rounds), spreads, "Raise --runs.")[0]
 
     def _numerics(self, watched: list[_Run], done: list[list[_Run]]) -> Numerics:
+        from jaxskill.compare import verdict
+
         before, after = map(_outputs, watched, done)
         reads_clock = any(map(_may_read_a_clock, self.sides, (before.results, after.results)))
         judge = _Judge(self, reads_clock)
@@ -260,7 +260,7 @@ class _Comparison:
         if judge.suspects_times and (repeat := self._again(watched, 0, "repeat")) and judge.learn_times(before, repeat):
             numerics = judge(before, after)
         may_be_rounding = numerics["verdict"] == "different" and not self.settings.tolerance.is_set
-        if may_be_rounding and self.settings.runs == 1 and _largest_difference(numerics) > _MAYBE_ROUNDING:
+        if may_be_rounding and self.settings.runs == 1 and verdict.largest_difference(numerics) > _MAYBE_ROUNDING:
             numerics["reason"] += " With one run each, a script that disagrees with itself would look the same."
             may_be_rounding = False
         backend = watched[0].outcome.program["backend"] or ""
@@ -283,6 +283,8 @@ class _Comparison:
         self, watched: list[_Run], judge: _Judge, without_fma: verdict.Outputs, usual: Numerics
     ) -> Numerics:
         """`jit` rounds in other ways. No mistake in an edit goes away when both scripts are run without those."""
+        from jaxskill.compare import verdict
+
         second = self._again(watched, 1, "again", _OTHER_ROUNDING["cpu"])
         if second and _agrees(found := judge(without_fma, second)):
             return _only_rounding(found, "without fused multiply-adds")
@@ -291,7 +293,8 @@ class _Comparison:
             return usual
         if (as_written := self._both_as_written(watched, old, new)) and _agrees(found := judge(*as_written)):
             return _only_rounding(found, "without XLA's fusion and algebraic rewrites")
-        if _is_slight(usual) and (widened := self._agreement_in_float64(watched, judge)):
+        # A larger difference may be a loss of accuracy, which float64 would hide.
+        if verdict.differs_slightly(usual) and (widened := self._agreement_in_float64(watched, judge)):
             return _only_rounding(widened, "in float64")
         return usual
 
@@ -424,20 +427,6 @@ def _outputs(first: _Run, timed: Sequence[_Run] = ()) -> verdict.Outputs:
 
 def _agrees(numerics: Numerics) -> bool:
     return numerics["verdict"] in ("identical", "close")
-
-
-def _largest_difference(numerics: Numerics) -> float:
-    """The largest relative error among the arrays that differ. It is 0 when only printed numbers do."""
-    different = [leaf for leaf in numerics.get("leaves", []) if leaf["verdict"] == "different"]
-    return max((leaf.get("relative_l2_error") or math.inf for leaf in different), default=0.0)
-
-
-def _is_slight(numerics: Numerics) -> bool:
-    """A printed residual is small itself, so it may differ by about as much as the arrays that agree."""
-    errors = (leaf.get("max_abs_error") or 0 for leaf in numerics["leaves"] if leaf["verdict"] == "close")
-    tolerance = Tolerance(rtol=_SLIGHT, atol=printed.SPREAD_FACTOR * max(errors, default=0))
-    lines = (line for line in numerics["printed"]["lines"] if line["verdict"] == "different")
-    return _largest_difference(numerics) <= _SLIGHT and all(printed.is_within(line, tolerance) for line in lines)
 
 
 def _only_rounding(agreement: Numerics, how: str) -> Numerics:

@@ -516,9 +516,26 @@ def _is_chaos(tally: Tally) -> bool:
     return not tally.is_broken and 0 < different == tally.unsteady["different"] < tally.unsteady["not-compared"]
 
 
+def _differing_errors(leaves: list[Leaf]) -> list[float]:
+    return [leaf.get("relative_l2_error") or math.inf for leaf in leaves if leaf["verdict"] == "different"]
+
+
+def largest_difference(answer: Numerics) -> float:
+    """The largest relative error among the arrays that differ. It is 0 when only printed numbers do."""
+    return max(_differing_errors(answer["leaves"]), default=0.0)
+
+
+def differs_slightly(answer: Numerics) -> bool:
+    """A printed residual is small itself, so it may differ by about as much as the arrays that agree."""
+    errors = (leaf.get("max_abs_error") or 0 for leaf in answer["leaves"] if leaf["verdict"] == "close")
+    tolerance = Tolerance(rtol=SLIGHT_ERROR, atol=printed.SPREAD_FACTOR * max(errors, default=0))
+    lines = (line for line in answer["printed"]["lines"] if line["verdict"] == "different")
+    return largest_difference(answer) <= SLIGHT_ERROR and all(printed.is_within(line, tolerance) for line in lines)
+
+
 def _if_slight(tally: Tally) -> str:
     """Two sentences, with a space before them, if only arrays differ, and by so little that no printed result does."""
-    errors = [leaf.get("relative_l2_error") or math.inf for leaf in tally.leaves if leaf["verdict"] == "different"]
+    errors = _differing_errors(tally.leaves)
     is_slight = len(errors) == len(tally.differences) and max(errors) < SLIGHT_ERROR and not tally.is_broken
     if not (is_slight and tally.agreeing["printed"]) or tally.tolerance.is_set:
         return ""
