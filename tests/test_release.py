@@ -507,6 +507,9 @@ def test_the_first_command_on_a_fresh_machine(cli, clone, installer):
     assert {path.read_text().strip() for path in packages.rglob("click-*/INSTALLER")} == {installer}
     again = check_main_job(cli, clone / "examples/train.py", env=NO_INDEX)
     assert "installed-packages" not in json.dumps(again["warnings"])
+    cli.write("f.py", "def double(x):\n    return 2 * x\n")  # no command may need a group that it does not ask for
+    compared = cli("compare", "f.py:double", "f.py:double", "--arg=f32[8]", "--budget=0.2")
+    assert compared["numerics"]["verdict"] == "identical"
     assert (files(clone), files(cli.folder / "their python")) == (before, theirs)
 
 

@@ -17,7 +17,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from jaxskill.answer import Unavailable
+from jaxskill import cache
+from jaxskill.answer import Remarks, Unavailable
 from jaxskill.errors import BadInput, suggest_name
 
 MAX_CPU_DEVICES = 2048  # XLA's CPU compiler takes more for several processes
@@ -447,12 +448,15 @@ def read_tpus() -> list[Tpu]:
     return sorted(rows, key=lambda row: -row["count"])
 
 
-def attached_accelerators(environment: Mapping[str, str]) -> tuple[Literal["gpu", "tpu", "cpu"], int | None]:
+def attached_accelerators(
+    environment: Mapping[str, str], remarks: Remarks
+) -> tuple[Literal["gpu", "tpu", "cpu"], int | None]:
     """The platform and the number of devices that JAX is likely to find here, without starting it."""
     gpus = read_nvidia().gpus if nvidia_card_on_bus() or os.path.exists("/dev/nvidiactl") else []
     mark_hidden(gpus, environment)
     if count := sum(not gpu["hidden"] for gpu in gpus):
         return "gpu", count
     if tpu_functions() and environment.get("JAX_PLATFORMS") != "cpu":
+        cache.importable("tpu-info", remarks)
         count = sum(row["count"] * (row["devices_per_chip"] or 1) for row in read_tpus())
     return ("tpu", count) if count else ("cpu", None)

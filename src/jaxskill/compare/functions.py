@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 import random
 import statistics
 import time
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from jaxskill import runs
+from jaxskill import hardware, runs
 from jaxskill.answer import Location, Remarks, Unavailable, progress, show_ms, show_path
 from jaxskill.compare import timing
 from jaxskill.compare.answers import (
@@ -61,12 +62,13 @@ class FunctionComparison(_Optional):
 
 
 def compare(sides: Sequence[Side], settings: Settings, run: runs.Run) -> FunctionComparison:
-    from jaxskill import device
     from jaxskill.compare.outputs import compare_outputs
 
     paired, remarks = len(sides) == 2, sides[0].launch.remarks
     take_turns = paired and (
-        settings.one_at_a_time or any(side.launch.policy.preallocate for side in sides) or bool(device.tpus())
+        settings.one_at_a_time
+        or any(side.launch.policy.preallocate for side in sides)
+        or hardware.attached_accelerators(os.environ, remarks)[0] == "tpu"
     )
     workers = [Worker(_sharing_memory(side) if paired and not take_turns else side, run) for side in sides]
     if take_turns:

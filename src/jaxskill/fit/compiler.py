@@ -64,7 +64,8 @@ class Compiler:
         is_script, variables = target.kind != "function", dict[str, str]()
         platform, count = hardware.kind, hardware.device_count
         if is_script and hardware.kind == "local":
-            platform, count = attached_accelerators({**os.environ, **launch.policy.variables(os.environ)})
+            environment = {**os.environ, **launch.policy.variables(os.environ)}
+            platform, count = attached_accelerators(environment, launch.remarks)
             variables["JAX_PLATFORM_NAME"] = "cpu"  # the default backend, beside which the others still start
         if count and (is_script or hardware.kind == "cpu"):
             if count > MAX_CPU_DEVICES:
