@@ -46,6 +46,12 @@ if __name__ == "__main__":
     print(float(w.sum()))
     print((jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"), file=sys.stderr)
 """,
+    "busy.py": """\
+w, x = inputs()
+print(float(step(w, x).sum()))
+while True:
+    w = step(w, x).block_until_ready()  # <- wait
+""",
     "endless.py": """\
 @jax.jit
 def forever(x):
@@ -75,6 +81,37 @@ def attend(q):
 q = jnp.ones((4, 2048 if ON_GPU else 128, 8, 64), jnp.bfloat16)
 for _ in range(30):
     q = attend(q)
+""",
+    "eager.py": """\
+def relax(x):
+    for _ in range(20):
+        x = jnp.tanh(x) * 0.5 + jnp.roll(x, 1) * 0.5
+    return x
+x = jnp.arange(64.0)
+for _ in range(200):
+    x = relax(x)
+print(float(x.sum()))
+""",
+    "full.py": """\
+limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 26)
+decay = jax.jit(lambda state: ([0.5 * part for part in state], state[0][0]), donate_argnums=0)
+state = [jnp.ones(int(0.9 * limit / 4 / 64)) for _ in range(64)]
+for _ in range(40):
+    state, first = decay(state)
+print(float(first))
+""",
+    "test_block.py": """\
+def lengths():
+    total = jax.jit(lambda x: jnp.tanh(x).sum())
+    for length in range(1, 25):
+        total(np.ones(length, np.float32))  # <- lengths
+def test_block():
+    import jaxskill
+    with jaxskill.watch() as seen:
+        lengths()
+    assert seen.findings[0]["kind"] == "recompile" and seen.reply["program"]["backend"] == jax.default_backend()
+def test_plugin():
+    lengths()
 """,
 }
 
@@ -159,6 +196,16 @@ class Checks:
         require(places(reply, "nan") == [line_of("wrong.py", "nan")], reply["findings"])
         require(places(reply, "no-gradient") == [line_of("wrong.py", "cut")], reply["findings"])
 
+    def trial(self):
+        """A fix that is traced before it is given"""
+        findings = self.run("diagnose", "eager.py")["findings"]
+        require(findings[0]["kind"] == "eager-dispatch" and findings[0]["evidence"]["fix_was_traced"], findings)
+
+    def full_memory(self):
+        """A step whose donated state fills nine tenths of the device, so that no copy of it fits"""
+        reply = self.run("diagnose", "full.py")
+        require(reply["program"]["exit_code"] == 0, reply["findings"])
+
     def out_of_memory(self):
         """The diagnosis of running out of memory"""
         reply = self.run("diagnose", "huge.py")
@@ -215,6 +262,33 @@ class Checks:
         """A process below a command"""
         reply = self.run("diagnose", "--", "sh", "-c", '"$0" wrong.py', self.python)
         require(places(reply, "nan") == [line_of("wrong.py", "nan")], reply["findings"])
+
+    def block(self):
+        """`watch` and the pytest plugin"""
+        tests = [self.python, "-m", "pytest", "-p", "jaxskill.watching", "test_block.py", "-k"]
+        path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+        for options, expected in ((["not plugin"], "1 passed"), (["plugin", "--jaxskill"], "1 of 1 watched tests")):
+            printed = self.run("run", "--", "env", f"PYTHONPATH={path}", *tests, *options)["program"]["stdout_tail"]
+            require(expected in printed, printed[-400:])
+
+    def notebook(self):
+        """A notebook"""
+        cell = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+        cells = [{**cell, "source": HEAD + PROGRAMS["wrong.py"]}]
+        notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}
+        (self.folder / "wrong.ipynb").write_text(json.dumps(notebook))
+        reply = self.run("diagnose", "wrong.ipynb")
+        require(places(reply, "nan") == [line_of("wrong.py", "nan")], reply["findings"])
+
+    def live(self):
+        """`diagnose --pid` of a job that waits for the device"""
+        with subprocess.Popen([self.python, "-u", "busy.py"], cwd=self.folder, stdout=subprocess.PIPE) as job:
+            try:
+                job.stdout.readline()
+                live = self.run("diagnose", f"--pid={job.pid}", python=False)["live"]
+            finally:
+                job.kill()
+        require(live["state"] == "waiting-for-device" and live["location"]["line"] == line_of("busy.py", "wait"), live)
 
     # These come last, since a kernel that never ends can keep the GPU busy after its process has been killed.
 
