@@ -368,8 +368,8 @@ def _syncs(evidence: Evidence, loop: Loop | Frame | None, sites: list[ReadSite])
     return Found(
         "note" if needed or use in _NEEDED_USES else "warning",
         at,
-        f"`{evidence.sources.code(at)}` reads a device value by {how} after each of {count} calls of "
-        f"`{worst.after}`. The host was blocked for {show_ms(blocked * 1e3)}, and by running ahead could "
+        f"`{evidence.sources.code(at)}` reads a device value by {_as_written(evidence, how, at)} after each of {count} "
+        f"calls of `{worst.after}`. The host was blocked for {show_ms(blocked * 1e3)}, and by running ahead could "
         f"gain about {evidence.spent(lost)}.",
         fix,
         {"count": count, "how": how, "blocked_ms": round(blocked * 1e3, 1), "idle_ms": round(idle * 1e3, 1)},
@@ -449,6 +449,13 @@ def _wait_in_each_turn(evidence: Evidence, read: ReadSite) -> Frame | None:
 
 def _usual_way(read: ReadSite) -> str:
     return max(read.ways, key=read.ways.__getitem__)
+
+
+def _as_written(evidence: Evidence, how: str, at: Frame | None) -> str:
+    """NumPy and `math` call `float` or `int` for the user, who would look for that call on the line in vain."""
+    names = {node.id for node in evidence.sources.around(at) if isinstance(node, ast.Name)}
+    is_implicit = how in ("float()", "int()") and how.removesuffix("()") not in names
+    return "conversion to a Python number" if is_implicit else how
 
 
 def _use(evidence: Evidence, read: ReadSite, loop: Loop | Frame | None) -> _Use:
