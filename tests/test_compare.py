@@ -858,3 +858,14 @@ def test_the_finding_that_went_is_told_from_others_of_its_kind():
     assert paired == {"gone": [fixed], "appeared": [], "remaining": [other]}
     first, second = row("warning", "main", "a = f(a)"), row("warning", "main", "b = g(b)")
     assert pair_findings([first, second], [second])["gone"] == [first]
+
+
+def test_a_difference_in_a_large_result_names_the_limit_and_is_located_as_a_function(cli):
+    for name, rate in (("a.py", 0.5), ("b.py", 0.25)):
+        step = f"import jax, jax.numpy as jnp\n@jax.jit\ndef step(w):\n    return w * {rate}\n"
+        cli.write(name, step + "if __name__ == '__main__':\n    w = step(jnp.ones(300_000))\n")
+    reply = cli("compare", "a.py", "b.py", "--runs=1")
+    assert reply["numerics"]["verdict"] == "different" and reply["numerics"]["first_difference"] is None
+    assert "over 1 MiB" in next(gap["reason"] for gap in reply["unavailable"] if gap["what"] == "first_difference")
+    reply = cli("compare", "a.py:step", "b.py:step", "--arg=f32[300000]", "--budget=0.2")
+    assert reply["numerics"]["first_difference"]["after"]["line"] == 4

@@ -340,7 +340,10 @@ class _Comparison:
 
         old, new = matching.first_unmatched(before, after)
         if old is None or new is None:
-            reason = "The scripts first differ on the host, or after the first three calls of each line."
+            reason = (
+                "The scripts first differ on the host, after the first three calls of each line, or in a result of "
+                f"over {stored.MAX_FIRST_BYTES >> 20} MiB. For a large result, compare the step as FILE:FUNCTION."
+            )
             self.unavailable.append(Unavailable(what="first_difference", reason=reason))
             return None
         if old.kind == new.kind == "operation":

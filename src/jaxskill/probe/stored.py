@@ -33,6 +33,8 @@ from .hooks.internals import is_key
 # A part of a stored array holds the `array` itself.
 Entry = dict[str, Any]
 
+MAX_FIRST_BYTES = 1 << 20  # of one result of a script's first calls, which is kept to locate a difference
+
 
 @dataclass
 class Result:

@@ -33,7 +33,6 @@ from ..records import record
 from ..stored import Result
 
 FIRST_CALLS = 3  # of each site, whose results are kept to locate a difference
-MAX_FIRST_BYTES = 1 << 20
 MAX_OPERATION_BYTES = 32 << 20
 MAX_HELD_BYTES = 1 << 30
 MAX_SLOTS = 20_000
@@ -195,7 +194,7 @@ class ResultWatcher:
         if (held := hold(result)) is not None:
             slot.last = stored.to_host(held).copy() if copy else held, made
             self._held_bytes += size
-            if made.number <= FIRST_CALLS and size <= MAX_FIRST_BYTES:
+            if made.number <= FIRST_CALLS and size <= stored.MAX_FIRST_BYTES:
                 slot.first.append(slot.last)
 
     def _transferred(self, transfer: events.Transfer) -> None:
