@@ -25,9 +25,9 @@ PATH_S = 60
 STOP_S = 10
 
 HEAD = """\
-import sys
+import os, sys
 import jax, jax.numpy as jnp, numpy as np
-ON_GPU = jax.default_backend() == "gpu"
+ON_GPU = os.environ["GPU_CHECK_DEVICE"] == "gpu"  # under `fit`, jax.default_backend() says "cpu"
 WIDTH = 4096 if ON_GPU else 384
 def loss(w, x):
     return jnp.tanh(jnp.tanh(x @ w) @ w).mean()  # <- matmul
@@ -236,8 +236,10 @@ class Checks:
 
     def compare(self):
         """`compare` of scripts, with `--steps` and `first_difference`"""
-        (self.folder / "edited.py").write_text((self.folder / "train.py").read_text().replace("0.1 *", "-90.0 *"))
-        numerics = self.run("compare", "--runs=1", "--steps=5", "train.py", "edited.py")["numerics"]
+        small = (self.folder / "train.py").read_text().replace("4096", "384")  # only small results are followed
+        (self.folder / "small.py").write_text(small)
+        (self.folder / "edited.py").write_text(small.replace("0.1 *", "-90.0 *"))
+        numerics = self.run("compare", "--runs=1", "--steps=5", "small.py", "edited.py")["numerics"]
         require(numerics["verdict"] == "different" and numerics["first_difference"], numerics)
 
     def compare_functions(self):
@@ -322,6 +324,7 @@ def main():
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="gpu-check-", dir=options.out)).resolve()
+    os.environ["GPU_CHECK_DEVICE"] = "cpu" if options.cpu else "gpu"
     for name, text in PROGRAMS.items():
         (folder / name).write_text(HEAD + text)
     checks, end, failures = Checks(options, folder), time.monotonic() + TOTAL_S - 3 * STOP_S, 0

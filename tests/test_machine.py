@@ -821,7 +821,7 @@ def check_gpu_paths(cli, *options):
 @pytest.mark.slow
 def test_the_gpu_script_passes_on_a_cpu(cli):
     done = check_gpu_paths(cli)
-    assert done.returncode == 0 and "13 of 13 paths passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "18 of 18 paths passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
