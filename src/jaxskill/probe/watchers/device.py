@@ -81,6 +81,7 @@ class DeviceWatcher:
         self._budget = Budget(share=0.02, allowance_s=0.15, clock=now)
         self._bytes = 0
         self._may_profile = True
+        self._has_compiled_a_loop = False
         works.on_interrupt = self._save_program
         runtime.before_own_profiler(self._give_way, lambda error: bus.switch_off(self.NAME, error))
         bus.subscribe(self.NAME, events.Compiled, self._compiled)
@@ -107,6 +108,7 @@ class DeviceWatcher:
         program = event.program
         if program is None:
             return
+        self._has_compiled_a_loop |= self._has_loop(program)
         is_short = len(program.inputs) + sum(len(internals.opened(part).eqns) for part in program.parts) < FEW_EQUATIONS
         if event.seconds > SLOW_COMPILE_S and is_short:
             self._save_program(program, None)
@@ -151,21 +153,21 @@ class DeviceWatcher:
                     if work.blocked_s >= plan.due_s and plan.bytes < WORK_BYTES and not self._only_dispatches(work):
                         self._save_program(work.program, work)
                         self._start(work)
-                if self._open and self._has_loop(self._open.work):
+                if self._open and self._has_loop(self._open.work.program):
                     return self._plans[self._open.work].length_s
         except Exception as error:
             self._bus.switch_off(self.NAME, error)
             self._stop_profiling(None)
         return math.inf
 
-    def _has_loop(self, work: Work) -> bool:
-        executable = work.program and self._works.executables.get(work.program)
+    def _has_loop(self, program: Program | None) -> bool:
+        executable = program and self._works.executables.get(program)
         return bool(executable and executable.has_loop)
 
     def _only_dispatches(self, work: Work) -> bool:
         """A light step with very many arrays, whose calls take no longer than handling those. Its profile is large."""
         leaves = len(work.program.inputs) if work.program else 0
-        is_light = leaves >= MANY_LEAVES and work.weight < LIGHT_WEIGHT and not self._has_loop(work)
+        is_light = leaves >= MANY_LEAVES and work.weight < LIGHT_WEIGHT and not self._has_loop(work.program)
         return is_light and work.blocked_s <= LEAF_S * leaves * (work.record.calls + FIRST_CALLS)
 
     def _start(self, work: Work) -> None:
@@ -192,7 +194,9 @@ class DeviceWatcher:
         )
         if age_s > LONGEST_WINDOW_S or self._bus.totals.dispatches - window.dispatches > MAX_DISPATCHES:
             return True
-        if self._has_loop(work) and (has_grown or age_s >= self._plans[work].length_s):
+        if has_grown and self._has_compiled_a_loop:  # a window on any call records a loop that is queued ahead of it
+            return True
+        if self._has_loop(work.program) and age_s >= self._plans[work].length_s:
             return True
         if age_s < SHORTEST_WINDOW_S:
             return False
@@ -217,7 +221,7 @@ class DeviceWatcher:
         Path(self._bus.recorder.folder, file).write_bytes(trace)
         self._record.windows.append(Window(file, work.record.number, window.blocked_s, covered_s))
         self._bytes, plan.bytes = self._bytes + len(trace), plan.bytes + len(trace)
-        was_cut_short = self._has_loop(work) and age_s >= plan.length_s and len(trace) < WINDOW_BYTES
+        was_cut_short = self._has_loop(work.program) and age_s >= plan.length_s and len(trace) < WINDOW_BYTES
         if was_cut_short and work.record.calls - window.calls < 3:
             plan.length_s, plan.due_s = plan.length_s * WINDOW_GROWTH, 0.0
         else:
