@@ -649,8 +649,10 @@ def _uses(graph: Graph, history: History) -> Iterator[_Use]:
         calls = [Op(name, None, (), graph.top, graph.inputs)] if name in _DEMANDS else []
     for call in calls:
         position, demand = _DEMANDS[call.name]
+        if position >= len(call.inputs):  # as in a part that `grad` has split off
+            continue
         has_own_cut_off = demand == "scaled" and not call.inputs[-1].shape
-        if position < len(call.inputs) and not has_own_cut_off and (is_op or _is_users_own(call)):
+        if not has_own_cut_off and (is_op or _is_users_own(call)):
             yield _Use(demand, call.name.lstrip("_"), call, [call.inputs[position]])
             if demand == "symmetric" and _is_symmetrised(call):
                 yield _Use("filled", call.name.lstrip("_"), call, call.inputs[:1])
