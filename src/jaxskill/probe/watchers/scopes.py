@@ -43,6 +43,7 @@ KEPT_BYTES = 1024  # of an array whose values are kept. A larger one is built of
 MAX_ARRAY_BYTES = 512 << 20
 MAX_ALIASES = 4  # paths from one variable to one object, along which a change is looked for
 MAX_DESCRIBED_CLOSURES = 12  # of the function objects that one definition makes
+MAX_FLAG_DEPTH = 4  # of closures within closures, whose code and flags are compared
 
 LOOPS = (ast.For, ast.While)
 ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
@@ -366,7 +367,7 @@ class Closures:
     """Compares the function objects that one definition makes, to tell what a single one would have to be passed."""
 
     def __init__(self) -> None:
-        self.flags: frozenset[tuple[str, Any]] = frozenset()  # the latest one's booleans and strings
+        self.flags: frozenset[tuple[str, Any]] = frozenset()  # what chooses the latest one's code
         self._integers: set[tuple[str, int]] = set()
         self._compiled_integers: set[tuple[str, int]] = set()
         self._count = 0
@@ -381,7 +382,7 @@ class Closures:
         own = _cells(function) | bound
         values = _global_reads(function) | own if self._count else own
         self._count += 1
-        self.flags = frozenset((name, value) for name, value in own.items() if type(value) in (bool, str))
+        self.flags = frozenset(_flags(own, MAX_FLAG_DEPTH))
         self._integers = {(name, value) for name, value in values.items() if _is_integer(value)}
         if 1 < self._count <= MAX_DESCRIBED_CLOSURES:
             self._compare(values, own)
@@ -420,6 +421,17 @@ class Closures:
                 kind = "number"
             found.append(ClosedOver(name, kind, varying))
         return found
+
+
+def _flags(variables: dict[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
+    """The booleans and strings among them, and the code of the user's functions, with the flags of those in turn."""
+    for name, value in variables.items():
+        if type(value) in (bool, str):
+            yield name, value
+        elif depth and (found := users_function(value)):
+            function, bound = found
+            yield name, function.__code__
+            yield from _flags(_cells(function) | bound, depth - 1)
 
 
 def users_function(wrapped: Any) -> tuple[Any, dict[str, Any]] | None:
