@@ -145,6 +145,29 @@ def test_pmap_is_watched_as_jit_is_or_the_gap_is_named(cli, jax_version):
     assert any("pmap" in gap["reason"] for gap in reply["not_checked"]) == is_old
 
 
+@pytest.mark.slow
+def test_the_fix_for_a_pmap_whose_state_moves_saves_its_second_compilation(cli):
+    source = HEAD + PROGRAMS["pmap_placement.py"]
+    cli.write("program.py", source)
+    folder = cli.folder / cli("diagnose", "program.py")["run_folder"]
+    state = json.loads((folder / "builds.state.json").read_text())
+    (step,) = state["repeated"]
+    step["seconds"] = 60  # as a large model would take
+    (folder / "builds.state.json").write_text(json.dumps(state))
+    (finding,) = cli("diagnose", folder)["findings"]
+    placing = re.search(r"`(jax.pmap\(.*?\))`", finding["fix"])[1]
+    cli.write("program.py", source.replace("for _ in", f"state = {placing}(state)\nfor _ in"))
+    folder = cli.folder / cli("diagnose", "program.py")["run_folder"]
+    assert json.loads((folder / "builds.state.json").read_text())["repeated"] == []
+
+
+@pytest.mark.slow
+def test_the_bits_of_a_random_draw_are_a_note_that_says_that_its_fix_draws_other_numbers(cli):
+    (finding,) = check_marks(cli, PROGRAMS["random_bits.py"])["findings"]
+    assert (finding["kind"], finding["severity"]) == ("large-intermediate", "note")
+    assert "draws other numbers" in finding["fix"]
+
+
 @pytest.mark.probe
 def test_a_late_nan_under_donation_leads_to_the_deeper_pass(cli):
     cli.write("program.py", HEAD + PROGRAMS["late_nan.py"])
@@ -230,6 +253,13 @@ def test_operations_that_queue_behind_a_step_are_not_blamed_for_it(cli):
     assert [row for row in reply["findings"] if row["kind"] == "eager-dispatch" and row["severity"] != "note"] == []
     stepping_ms = spent_ms(reply, cli.line("program.py", "step = "), "device")
     assert spent_ms(reply, cli.line("program.py", "# waits in the queue"), "dispatch") < stepping_ms / 2
+
+
+@pytest.mark.slow
+def test_a_window_on_a_call_that_queues_behind_a_loop_stays_small(cli):
+    reply = account(cli, "queued_behind_a_loop.py", "--timeout", 30)
+    assert reply["program"]["stopped"] is None and reply["program"]["peak_rss_bytes"] < 1 << 30
+    assert spent_ms(reply, cli.line("program.py", "# turns"), "device") > 0
 
 
 @pytest.mark.slow

@@ -287,6 +287,7 @@ class Recompiled:
     made_at: Stack = field(default_factory=list)
     closure: list[ClosedOver] | None = None  # of it, or of a static function, where that is made anew each time
     is_backward: bool = False  # it is the backward pass of a function, and `stack` is that of the call of `grad`
+    is_pmap: bool = False
 
 
 class Input(NamedTuple):

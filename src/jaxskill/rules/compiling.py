@@ -256,7 +256,7 @@ def _values(changes: Iterable[Difference]) -> list[str]:
 
 def _is_users_name(evidence: Evidence, row: Recompiled, path: str) -> bool:
     """False for a path into the packing that a library or a transformation gives the arguments."""
-    if row.kind == "op" or path.startswith("#"):
+    if row.kind == "op" or row.is_pmap or path.startswith("#"):
         return False
     lines = [frame for frame in (row.source, top(row.stack)) if frame]
     has_no_source = not any(evidence.sources.text(frame.file) for frame in lines)
@@ -287,6 +287,12 @@ def _explain_hidden(
             f"it is given a new function or object each time ({made}), which is compared by identity",
             f"Make each of those only once, at the top level. Pass what they close over to the call at {where(at)}, "
             "as array arguments.",
+        )
+    if cause == "sharding" and row.is_pmap:
+        return (
+            f"the placement of an argument changed: {values}",
+            "Before the first call, pass the state that it updates through `jax.pmap(lambda state: state)`, with the "
+            "same `axis_name` and `devices` if you give any. That places it as the results of a `pmap` are.",
         )
     if cause in ("static", "metadata"):
         passed = _passed_loop_variables(evidence, at)
@@ -456,6 +462,7 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
 MIN_REPEATS, MIN_EQUATIONS, MIN_BUILD_S = 40, 400, 0.25
 SLOW_REPEATS, SLOW_BUILD_S, SLOW_SHARE = 20, 1.0, 0.3
 NOTE_REPEATS, NOTE_BUILD_S = 8, 5.0
+MAX_OTHER_LOOPS = 3  # of the same function, that a fix names
 
 
 @rule(
@@ -469,10 +476,12 @@ def unrolled_loop(evidence: Evidence) -> Verdicts:
     """A Python loop inside a jitted function was unrolled into a huge graph, which is slow to trace and compile.
 
     Comprehensions, `map`, `functools.reduce`, recursion, and Python's `sum` or `max` over an array count as loops.
-    A loop of 40 repeats and 400 equations is always reported, and is a `warning` from 250 ms. So is one of 20 repeats
-    that takes 1 s and 30% of the run. From 8 repeats, as in a stack of layers, it is a `note` once building takes 5 s.
-    The cost is the measured build time, times the loop's share of the equations. The fix also names what in the loop's
-    own body needs the turn as a Python value: an inner `range`, an `if`, a slice, an index or an `append`.
+    A loop of 40 repeats and 400 equations is always reported, and is a `warning` from 250 ms. So is one that takes 1 s
+    and 30% of the run, if it has 20 repeats together with the function's other loops of 8 or more. The fix names those
+    too, since few equations, such as a random draw's, can be slow to compile. From 8 repeats, as in a stack of layers,
+    it is a `note` once building takes 5 s. The cost is the measured build time, times the loop's share of the
+    equations. The fix also names what in the loop's own body needs the turn as a Python value: an inner `range`, an
+    `if`, a slice, an index or an `append`.
     """
     found: dict[Loop, Found] = {}
     for program in evidence.builds.programs:
@@ -490,6 +499,7 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
     outside_loops: list[Repeat] = []
     turns = Counter[Loop]()  # of the lines directly in each loop, some of which may run only now and then
     ran_once = set[Loop]()  # they have a line of their own that was traced only once
+    outermost = set[Loop]()
     for row in program.repeats:
         inside = [frame for frame in row.stack if frame not in program.stack]
         loops = [
@@ -503,6 +513,7 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
             continue
         if loops:
             turns[loops[-1]] = max(turns[loops[-1]], row.times)
+            outermost.add(loops[0])
         else:
             outside_loops.append(row)
         for loop in dict.fromkeys(loops):
@@ -517,8 +528,10 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
     # A backward pass may repeat each turn's equations at the line that differentiates, outside the loop.
     size += sum(row.equations for row in outside_loops if abs(row.times - times) <= 2)
     seconds = program.seconds * size / max(size, sum(row.equations for row in program.repeats))
+    beside = [one for one, _ in sizes.most_common() if one in outermost - {loop} and turns[one] >= NOTE_REPEATS]
+    all_times = times + sum(turns[one] for one in beside)
     is_long = times >= MIN_REPEATS
-    is_slow = times >= SLOW_REPEATS and seconds >= SLOW_BUILD_S and evidence.share(seconds) >= SLOW_SHARE
+    is_slow = all_times >= SLOW_REPEATS and seconds >= SLOW_BUILD_S and evidence.share(seconds) >= SLOW_SHARE
     is_fault = size >= MIN_EQUATIONS and (is_long or is_slow)
     if not is_fault and not (times >= NOTE_REPEATS and seconds >= NOTE_BUILD_S):
         return None
@@ -529,11 +542,15 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
         "updates as the carry. If its turns are independent, use `jax.vmap` or one array operation."
     )
     fix += "".join(f" {sentence}" for sentence in jitting.needs_for_a_traced_turn(evidence, loop))
+    if beside:
+        lines = ", ".join(where(one.at) for one in beside[:MAX_OTHER_LOOPS])
+        fix += f" Do the same at {lines}, since one unrolled loop that is left can keep the compilation as slow."
     builtins = () if loop.is_statement else map(iterating_builtin, evidence.sources.around(loop.at))
     if builtin := next(filter(None, builtins), None):
         what = f"loop in Python's `{builtin}`"
         fix = f"`{builtin}` takes an array apart element by element. Use the `jax.numpy` function, on one array."
-    how = f"is unrolled inside `{program.name}`: its body is traced {count} times, into {size} equations"
+    repeated = "its body" if times == turns[loop] else "the body of a loop inside it"
+    how = f"is unrolled inside `{program.name}`: {repeated} is traced {count} times, into {size} equations"
     if _nests_derivatives(evidence, loop):
         how = f"differentiates the last derivative again on each turn, which grows `{program.name}` to {size} equations"
         fix = "Get all orders in one pass, with Taylor mode: `jax.experimental.jet.jet`."

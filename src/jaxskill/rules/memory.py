@@ -234,7 +234,7 @@ def large_intermediate(evidence: Evidence) -> Verdicts:
 
     A known cause is a `note` from 20% of what its step needs. It is a `warning` from 96 MiB and 40% of the program's
     peak, or from a tenth of the device. An un-jitted operation's short-lived result is judged too. The largest of those
-    is reported, and names the next ones.
+    is reported, and names the next ones. The bits behind a random draw are a `note`, since their fix changes the draws.
 
     After an out-of-memory crash, or for a step that does not fit its `--target`, it is an `error`, and `evidence.peak`
     splits the need as `fit` does. If the function never compiled, the size is an estimate from before fusion.
@@ -320,6 +320,7 @@ def _large_family(evidence: Evidence, step: Step) -> Found | None:
     if severity == "note" and largest.value and largest.value.writer.computation.callers and not is_stacked:
         return None  # it is made in a loop, and so is a chunk already
     temporary = _Temporary(largest.bytes, largest.what, [], "scan" if is_stacked else "", is_saved)
+    severity = "note" if temporary.is_random_bits else severity
     fix = _temporary_fix(evidence, temporary, largest.at)
     if largest.value and largest.value.writer.primitive == "broadcast_in_dim":
         fix = (
@@ -407,6 +408,10 @@ def _does_not_fit(evidence: Evidence, step: Step) -> Found:
 class _Temporary(LargestValue):
     estimated: bool = False
 
+    @property
+    def is_random_bits(self) -> bool:
+        return self.type.startswith("u32[")
+
 
 def _biggest(evidence: Evidence, program: CompiledProgram) -> _Temporary | None:
     """The biggest temporary that really is in memory."""
@@ -474,8 +479,11 @@ def _fix_for_vmap(vmap: Frame, biggest: _Temporary) -> str:
 
 
 def _temporary_fix(evidence: Evidence, biggest: _Temporary, at: Frame | None) -> str:
-    if biggest.type.startswith("u32["):  # which JAX may make in a loop of its own
-        return "Random numbers are made from such arrays of bits. Draw and use them in chunks, with `jax.lax.map`."
+    if biggest.is_random_bits:  # which JAX may make in a loop of its own
+        return (
+            "Random numbers are made from such arrays of bits. Draw and use them in chunks, with `jax.lax.map` over "
+            "split keys. That draws other numbers, so the results will agree only in their distribution."
+        )
     if biggest.saved and biggest.primitive == "scan":
         return (
             "The scan saves it for the backward pass. Put `jax.checkpoint` on the scan's body, so that only the carry "
@@ -511,8 +519,9 @@ def _large_temporary(evidence: Evidence, program: CompiledProgram) -> Found | No
         fix = _fix_for_vmap(vmap, biggest)
     else:
         fix = (_FUSE_IT if eager else "") + _temporary_fix(evidence, biggest, at)
+    is_large = biggest.bytes >= MIN_DEVICE_SHARE * (program.limit_bytes or 0)
     return Found(
-        "warning" if biggest.bytes >= MIN_DEVICE_SHARE * (program.limit_bytes or 0) else "note",
+        "warning" if is_large and not biggest.is_random_bits else "note",
         at,
         f"`{evidence.sources.code(at)}`, {holder}, makes a temporary {biggest.type} of "
         f"{show_bytes(biggest.bytes)} from inputs of {show_bytes(program.argument_bytes)}.",

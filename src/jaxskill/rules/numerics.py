@@ -397,6 +397,8 @@ def _nan_fix(origin: Origin, code: str, *, backward: bool, leaks: bool) -> str:
         return "In float16 an epsilon under 6e-8 is zero. Keep the parameters and the optimiser's state in float32."
     if leaks:
         return _GUARD
+    if origin.primitive == "div" and not backward and origin.operands == ["0", "0"] and re.search(r"\bmean\(", code):
+        return f"The mean of no elements is NaN, so skip it when there are none. Otherwise: {_FIXES['div']}"
     if backward and origin.primitive == "rsqrt" and re.search(r"\ba(rc)?(cos|sin)\(", code):
         return f"Its derivative is infinite at -1 and 1. {_FIXES['acos']}"
     if backward and origin.primitive == "div" and re.search(r"\blog\(", code) and not re.search("sqrt|norm", code):

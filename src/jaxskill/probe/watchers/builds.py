@@ -131,7 +131,7 @@ class BuildWatcher:
         signature = dict(signature or zip(program.input_names, map(_aspects, program.inputs), strict=True))
         if trace and not is_op:
             signature["function"] = {"function": trace.traceable.serial}
-            history.made_at = trace.traceable.made_at
+            history.made_at, history.is_pmap = trace.traceable.made_at, trace.traceable.is_pmap
         equations = [] if is_op else [one for part in program.parts for one in internals.opened(part).eqns]
         is_other_code = self._is_new(key, (equation.primitive for equation in equations))
         has_other_shapes = self._is_new(key, map(_sizes, equations))
@@ -407,7 +407,8 @@ def _describe(program: Program, largest: LargestValue | None) -> LoweredProgram:
 
 def _turns(seen: Counter[object]) -> int:
     """A loop's first or last turn may be traced another way (under vmap, say), and a turn may repeat an equation."""
-    fewest = min(count for count in seen.values() if 8 * count >= max(seen.values()))
+    most = max(seen.values())
+    fewest = min(count for count in seen.values() if 8 * count >= most or (count >= 8 and most % count == 0))
     return max(count for count in seen.values() if count <= fewest + min(2, fewest // 8))
 
 
