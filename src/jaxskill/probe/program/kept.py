@@ -88,7 +88,7 @@ class Seen(NamedTuple):
 
 @record(eq=False)
 class History:
-    """The calls from one site, of one function object. They are numbered from 1.
+    """The calls from one site, of one function object and with one number of results. They are numbered from 1.
 
     `small` has some of each call's small results, by their position among the small ones.
     """
@@ -101,6 +101,7 @@ class History:
     first_arguments: list[Seen]
     by_user: bool  # the user's own line makes the call
     part_of: str | None  # for an operation, the function of JAX that makes the call
+    result_count: int
     latest_at: float = 0.0
     latest_arguments: list[Seen] = field(default_factory=list)
     sample: Sample[CapturedStep] = field(default_factory=Sample)
@@ -182,16 +183,18 @@ class KeptSteps:
             histories[-1].latest_arguments = _see(call) if count > 1 else histories[-1].first_arguments
 
     def _begin_history(self, call: events.Dispatch, earlier: list[History]) -> list[History]:
-        """A `train` function that is called again jits a new step, and starts from other parameters."""
+        """A `train` function that is called again jits a new step, or gives the old one another model."""
         traceable = call.program.trace.traceable if call.program and call.program.trace else None
-        is_same = earlier and traceable in (None, earlier[-1].traceable)
+        result_count = len(call.results())
+        is_same = earlier and traceable in (None, earlier[-1].traceable) and result_count == earlier[-1].result_count
         if is_same or len(earlier) >= MAX_HISTORIES_PER_SITE or len(self.histories) >= MAX_SITES:
             return earlier
         offset, arguments = call.site.count - 1, _see(call)
         if earlier:
             earlier[-1].end = offset
         by_user, part_of = frames.called_by_user(), frames.called_jax_function()
-        history = History(call.site, frames.user_stack(), traceable, offset, call.time, arguments, by_user, part_of)
+        stack = frames.user_stack()
+        history = History(call.site, stack, traceable, offset, call.time, arguments, by_user, part_of, result_count)
         self.histories.append(history)
         self._by_site[call.site] = [*earlier, history]
         return self._by_site[call.site]
@@ -201,6 +204,9 @@ class KeptSteps:
             function = step.site.function
             history = next((one for one in self._by_site.get(step.site, [])[::-1] if one.offset < step.number), None)
             if history is None or not self._is_followed(history):
+                continue
+            is_whole_call = function.kind != "op" and step.arguments is not None
+            if is_whole_call and len(step.results) != history.result_count:  # another model takes turns at this line
                 continue
             if history.offset:
                 step = replace(step, number=step.number - history.offset)
