@@ -30,6 +30,10 @@ MAX_SITES = 24
 TAPES_PER_SITE = 3  # JAX traces a loop's body twice, and a step again when a weak type becomes strong
 MAX_EQUATIONS, MAX_MARKS = 20_000, 200_000
 MAX_HELD_BYTES = 32 << 20  # of one function's parameters, and again of the arrays that it closes over
+TOTAL_HELD_BYTES, LATE_HELD_BYTES = (
+    128 << 20,
+    4 << 20,
+)  # once all sites together hold the first, the second is the limit
 
 _NO_CONTEXT = SimpleNamespace(manager=contextlib.nullcontext())
 _WRAPPER_PATHS = re.compile(r"\.states\[\d+\]|\.(raw_)?value$|\[<flat index \d+>\]")
@@ -38,14 +42,14 @@ _WRAPPER_PATHS = re.compile(r"\.states\[\d+\]|\.(raw_)?value$|\[<flat index \d+>
 class _Taping:
     """One differentiation that is under way. It keeps no tracer, so that JAX's check for leaks stays quiet."""
 
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, inputs: int, max_bytes: int) -> None:
         self.tape = Tape()
         self.awaited_inputs = inputs
         self.trace: int | None = None  # its id
         self.is_inside_operation = False
         self._variables: dict[int, tuple[weakref.ref[Any], TapedVariable]] = {}
         self._primals: dict[int, tuple[weakref.ref[Any], TapedVariable]] = {}
-        self._held_bytes = 0
+        self._max_bytes, self.held_bytes = max_bytes, 0
 
     def add_input(self, tracer: Any) -> None:
         self.trace, self.awaited_inputs = id(tracer._trace), self.awaited_inputs - 1
@@ -66,8 +70,8 @@ class _Taping:
                 return known[1]
         if isinstance(value, private("core").Tracer) and id(value._trace) == self.trace:
             self.tape.lost = "one of its values was made in a way that jaxskill does not follow"
-        variable, place = self.define(value), place_of(value, MAX_HELD_BYTES - self._held_bytes)
-        self._held_bytes += internals.size_bytes(place.data)
+        variable, place = self.define(value), place_of(value, self._max_bytes - self.held_bytes)
+        self.held_bytes += internals.size_bytes(place.data)
         self.tape.constvars.append(variable)
         self.tape.closure.append(place)
         return variable
@@ -82,6 +86,11 @@ class AutodiffHooks:
     def __init__(self, bus: Bus) -> None:
         self._bus, self._thread = bus, _Thread()
         self._tapes: dict[object, int] = {}  # how many were made, by site
+        self._held_bytes = 0  # for all the tapes
+
+    @property
+    def _max_bytes(self) -> int:
+        return MAX_HELD_BYTES if self._held_bytes < TOTAL_HELD_BYTES else LATE_HELD_BYTES
 
     def install(self) -> None:
         if not self._bus.wants(Differentiated):
@@ -124,7 +133,7 @@ class AutodiffHooks:
         if event and caller:  # which keeps the pullback to itself, so the program never sees ours
             if not hasattr(result[0], "shape"):  # JAX is about to refuse it as a loss
                 return None
-            event.loss = place_of(result[0])
+            event.loss = place_of(result[0], self._max_bytes)
             return (result[0], self._watching(result[1], event), *result[2:])
         if event:
             self._bus.emit(event)
@@ -137,11 +146,11 @@ class AutodiffHooks:
         if site not in self._tapes and len(self._tapes) >= MAX_SITES:
             self._bus.gap("learning", f"Only the first {MAX_SITES} places that differentiate were followed.")
             return None, (yield)
-        event = Differentiated(site, stack, _places_of(leaves), depth=len(self._thread.tapings))
+        event = Differentiated(site, stack, _places_of(leaves, self._max_bytes), depth=len(self._thread.tapings))
         made = self._tapes.get(site, 0)
         if made >= (1 if internals.outside_trace() else TAPES_PER_SITE):
             return event, (yield)
-        self._tapes[site], taping = made + 1, _Taping(len(leaves))
+        self._tapes[site], taping = made + 1, _Taping(len(leaves), self._max_bytes)
         if jax.config.jax_check_tracer_leaks:
             taping.tape.lost = "the program checks for leaked tracers"
         self._thread.tapings.append(taping)
@@ -151,6 +160,7 @@ class AutodiffHooks:
             self._thread.tapings.remove(taping)
         event.tape, event.by_user = taping.tape, frames.called_by_user()
         event.tape.outvars = [taping.read(leaf, may_be_primal=True) for leaf in jax.tree.leaves(result[0])]
+        self._held_bytes += taping.held_bytes + sum(internals.size_bytes(place.data) for place in event.parameters)
         if taping.awaited_inputs:
             event.tape.lost = "the hook on JAX's tracers did not fire"
         event.function, event.paths = _describe(primals, caller, event.tape)
@@ -172,7 +182,8 @@ class AutodiffHooks:
         def hook(*args: Any, **kwargs: Any) -> Any:  # the stack sampler looks through functions of this name
             gradients = pullback(*args, **kwargs)
             try:
-                event.gradients = _places_of(list(filter(is_float, sys.modules["jax"].tree.leaves(gradients))))
+                leaves = list(filter(is_float, sys.modules["jax"].tree.leaves(gradients)))
+                event.gradients = _places_of(leaves, self._max_bytes)
                 self._bus.emit(event)
             except Exception as error:
                 self._failed(error)
@@ -265,13 +276,13 @@ def _renaming(jaxpr: Any, /, *args: Any, **kwargs: Any) -> Steps:
                 mark.variable = successor
 
 
-def _places_of(leaves: list[Any]) -> list[Place]:
+def _places_of(leaves: list[Any], max_bytes: int) -> list[Place]:
     """Holding a large model's arrays would double its memory, so then none is held."""
-    fits = sum(map(internals.size_bytes, leaves)) <= MAX_HELD_BYTES
-    return [place_of(leaf, MAX_HELD_BYTES if fits else 0) for leaf in leaves]
+    fits = sum(map(internals.size_bytes, leaves)) <= max_bytes
+    return [place_of(leaf, max_bytes if fits else 0) for leaf in leaves]
 
 
-def place_of(value: Any, max_bytes: int = MAX_HELD_BYTES) -> Place:
+def place_of(value: Any, max_bytes: int) -> Place:
     """Where a value can be found later: under jit that is a variable of the jaxpr, and otherwise a copy."""
     core, numpy, batch_axes = private("core"), sys.modules["numpy"], []
     while isinstance(value, core.Tracer):
