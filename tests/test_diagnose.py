@@ -168,6 +168,34 @@ def test_the_bits_of_a_random_draw_are_a_note_that_says_that_its_fix_draws_other
     assert "draws other numbers" in finding["fix"]
 
 
+@pytest.mark.slow
+def test_scan_is_not_urged_for_a_loop_whose_turns_choose_their_code_by_name(cli):
+    (finding,) = check_marks(cli, PROGRAMS["circuit.py"])["findings"]
+    assert finding["kind"] == "unrolled-loop" and "A string chooses" in finding["fix"]
+
+
+@pytest.mark.parametrize("order", ["sorted([0, 1, 2] * 40)", "[0, 1, 2] * 40"])
+def test_the_loss_of_each_model_that_one_line_trains_is_its_own(cli, order):
+    cli.write("program.py", HEAD + PROGRAMS["three_models.py"].replace("ORDER", order))
+    training = cli("diagnose", "program.py")["training"]
+    losses = [one[end] for one in training for end in ("first_loss", "last_loss") if one[end] is not None]
+    assert losses and all(3 <= loss <= 4 for loss in losses)
+
+
+@pytest.mark.slow
+def test_what_is_held_for_many_large_derivatives_has_a_bound(cli):
+    cli.write("program.py", HEAD + PROGRAMS["many_derivatives.py"])
+    assert cli("diagnose", "program.py")["program"]["peak_rss_bytes"] < 1100 << 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("turns", "severity"), [(1, "warning"), (20, "note")])
+def test_a_few_batch_sizes_that_are_each_used_often_are_only_a_note(cli, turns, severity):
+    cli.write("program.py", HEAD + PROGRAMS["batch_schedule.py"].replace("TURNS", str(turns)))
+    (finding,) = cli("diagnose", "--only", "recompile", "program.py")["findings"]
+    assert finding["severity"] == severity
+
+
 @pytest.mark.probe
 def test_a_late_nan_under_donation_leads_to_the_deeper_pass(cli):
     cli.write("program.py", HEAD + PROGRAMS["late_nan.py"])

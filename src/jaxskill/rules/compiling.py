@@ -149,6 +149,11 @@ def _main_cause(row: Recompiled) -> tuple[str, list[Difference], float]:
     return cause, shown[cause], share * (row.seconds - row.first_s)
 
 
+def _are_buckets(compiles: int, calls: int) -> bool:
+    """A few sizes that are each used often. Padding them all to the largest can cost more than their compilations."""
+    return compiles <= MAX_BUCKETS and calls >= MIN_CALLS_PER_BUCKET * compiles
+
+
 def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
     """`rows` are the histories of one function under each transformation. The forward ones name its arguments."""
     causes = [(row, *_main_cause(row)) for row in rows]
@@ -158,7 +163,7 @@ def _function(evidence: Evidence, rows: list[Recompiled]) -> Found | None:
         return None
     lost = sum(seconds for *_, seconds in causes)
     count = row.count if len(row.changes) + 1 < row.count or not changes else len(changes) + 1
-    bucketed = cause in _BUCKETABLE and count <= MAX_BUCKETS and row.calls >= MIN_CALLS_PER_BUCKET * count
+    bucketed = cause in _BUCKETABLE and _are_buckets(count, row.calls)
     often = count >= (MANY_NEEDLESS_COMPILES if cause in _NEEDLESS else MANY_COMPILES) and lost >= MIN_LOST_S
     is_avoidable = cause in (*_NEEDLESS, "sharding") or count >= COSTLY_COMPILES
     costly = is_avoidable and lost >= COSTLY_S and evidence.share(lost) >= COSTLY_SHARE
@@ -434,7 +439,7 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
         )
     elif all(jitting.TAKING_APART.fullmatch(row.name) for row in rows):
         fix = jitting.fix_for_indexing(evidence, at)
-    elif isinstance(loop, Frame) and len(worst.stack) > 1:  # no loop of the user's shows that they change over time
+    elif isinstance(loop, Frame):  # no loop of the user's shows that they change over time
         why, types = "each is compiled by itself, for every shape that it meets", []
         holder = innermost_holder([(row.stack, row.seconds) for row in rows], HOLDING_SHARE) or at
         stack = next(row.stack[row.stack.index(holder) :] for row in rows if holder in row.stack)
@@ -445,8 +450,11 @@ def _eager(evidence: Evidence, loop: object, rows: list[Recompiled], lost: float
             f"`{evidence.sources.usual_jit(loop)}`, which compiles it as a whole. Mark static its functions and "
             f"flags. If its shapes change from call to call, make them fixed first.{evidence.keep_out_of_jit([loop])}"
         )
+    # Under `grad`, an operation is dispatched from a line further out than the one that it was compiled for.
+    calls = sum(site.count for site in evidence.sites if site.name == worst.name and top(site.stack) in worst.stack)
+    bucketed = isinstance(loop, Loop) and _are_buckets(worst.count, calls)
     return Found(
-        "note" if is_a_guess else "warning",
+        "note" if is_a_guess or bucketed else "warning",
         at,
         f"Un-jitted operations ({listed(row.name for row in rows)}) compiled {count} times ({evidence.spent(lost)}) "
         f"because {why} at {where(at)}{more_lines}" + (f": {listed(types, 2)}." if types else "."),
@@ -481,7 +489,7 @@ def unrolled_loop(evidence: Evidence) -> Verdicts:
     too, since few equations, such as a random draw's, can be slow to compile. From 8 repeats, as in a stack of layers,
     it is a `note` once building takes 5 s. The cost is the measured build time, times the loop's share of the
     equations. The fix also names what in the loop's own body needs the turn as a Python value: an inner `range`, an
-    `if`, a slice, an index or an `append`.
+    `if`, a slice, an index or an `append`. A loop whose turns choose their code by a string is only a `note`.
     """
     found: dict[Loop, Found] = {}
     for program in evidence.builds.programs:
@@ -545,6 +553,13 @@ def _unrolled(evidence: Evidence, program: CompiledProgram) -> tuple[Loop, Found
     if beside:
         lines = ", ".join(where(one.at) for one in beside[:MAX_OTHER_LOOPS])
         fix += f" Do the same at {lines}, since one unrolled loop that is left can keep the compilation as slow."
+    if choice := jitting.choice_by_name(evidence, loop):
+        is_fault = False
+        fix = (
+            f"A string chooses the code of each turn, at {where(choice)}, so `scan` cannot take this loop as it is. If "
+            "a block of turns repeats, such as a layer, scan over those blocks. Otherwise keep the compiled program "
+            "between runs, by setting `jax_compilation_cache_dir`."
+        )
     builtins = () if loop.is_statement else map(iterating_builtin, evidence.sources.around(loop.at))
     if builtin := next(filter(None, builtins), None):
         what = f"loop in Python's `{builtin}`"

@@ -291,6 +291,8 @@ class Evidence:
                 calls.append(f"`{ast.unparse(node.func)}` at {where(Frame(file, node.lineno, ''))}")
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 stores.append(ast.unparse(node))
+            elif isinstance(node, (ast.Global, ast.Nonlocal)):
+                stores += node.names
         cautions = ""
         if calls := list(dict.fromkeys(calls))[:MAX_CAUTIONS]:
             cautions += (

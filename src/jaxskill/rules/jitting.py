@@ -161,9 +161,7 @@ def _eager_ops(evidence: Evidence, outers: list[Loop | Frame], sites: list[CallS
     holder = f"The loop at {where(loop.at)}" if loop else f"`{evidence.sources.code(at)}`"
     message = f"{holder} dispatches {count} operations one by one ({names}), about {evidence.spent(seconds)}"
     if step and evidence.sources.has_word([*step.stack], step.name.strip("<>")):  # and is not a library's helper
-        calls = sum(
-            site.count - site.backward for site in sites if site.kind != "op" and site.stack[0] == step.stack[0]
-        )
+        calls = sum(site.count - site.backward for site in sites if site.kind != "op" and site.name == step.name)
         if count >= calls:
             message += f": {count / max(1, calls):.0f} for each call of the jitted `{step.name}`"
     assembly, plotter = _assembling_line(parts), _plotting_library(evidence.account.parts, at)
@@ -699,6 +697,19 @@ def needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
         at, name = growing
         needs.append(f"`{name}` grows at {where(at)}. {FIX_FOR_GROWING}")
     return needs
+
+
+def choice_by_name(evidence: Evidence, loop: Loop) -> Frame | None:
+    """Where a `for` statement compares one of its variables with a string, which no traced turn can be."""
+    statement = evidence.sources.own_statement(loop.at)
+    if not isinstance(statement, ast.For):
+        return None
+    variables = {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
+    for node in (node for node in ast.walk(statement) if isinstance(node, ast.Compare)):
+        constants = (part.value for part in ast.walk(node.comparators[0]) if isinstance(part, ast.Constant))
+        if ast.unparse(node.left) in variables and any(isinstance(value, str) for value in constants):
+            return loop.at._replace(line=node.lineno)
+    return None
 
 
 def _slices(node: ast.Subscript) -> list[ast.Slice]:
