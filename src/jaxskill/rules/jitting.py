@@ -664,7 +664,7 @@ def needs_for_a_traced_turn(evidence: Evidence, loop: Loop) -> list[str]:
     statement = evidence.sources.own_statement(loop.at)
     if not isinstance(statement, ast.For):
         return []
-    variables = {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
+    variables = _loop_variables(statement)
 
     def needs_the_turn(node: ast.AST) -> bool:
         return any(isinstance(part, ast.Name) and part.id in variables for part in ast.walk(node))
@@ -704,12 +704,16 @@ def choice_by_name(evidence: Evidence, loop: Loop) -> Frame | None:
     statement = evidence.sources.own_statement(loop.at)
     if not isinstance(statement, ast.For):
         return None
-    variables = {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
+    variables = _loop_variables(statement)
     for node in (node for node in ast.walk(statement) if isinstance(node, ast.Compare)):
         constants = (part.value for part in ast.walk(node.comparators[0]) if isinstance(part, ast.Constant))
         if ast.unparse(node.left) in variables and any(isinstance(value, str) for value in constants):
             return loop.at._replace(line=node.lineno)
     return None
+
+
+def _loop_variables(statement: ast.For) -> set[str]:
+    return {node.id for node in ast.walk(statement.target) if isinstance(node, ast.Name)}
 
 
 def _slices(node: ast.Subscript) -> list[ast.Slice]:

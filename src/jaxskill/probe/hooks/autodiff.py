@@ -30,10 +30,8 @@ MAX_SITES = 24
 TAPES_PER_SITE = 3  # JAX traces a loop's body twice, and a step again when a weak type becomes strong
 MAX_EQUATIONS, MAX_MARKS = 20_000, 200_000
 MAX_HELD_BYTES = 32 << 20  # of one function's parameters, and again of the arrays that it closes over
-TOTAL_HELD_BYTES, LATE_HELD_BYTES = (
-    128 << 20,
-    4 << 20,
-)  # once all sites together hold the first, the second is the limit
+TOTAL_HELD_BYTES = 128 << 20  # of all sites together
+LATE_HELD_BYTES = 4 << 20  # takes the place of MAX_HELD_BYTES once that total is reached
 
 _NO_CONTEXT = SimpleNamespace(manager=contextlib.nullcontext())
 _WRAPPER_PATHS = re.compile(r"\.states\[\d+\]|\.(raw_)?value$|\[<flat index \d+>\]")
