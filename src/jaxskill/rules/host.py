@@ -329,7 +329,8 @@ def host_sync(evidence: Evidence) -> Verdicts:
     that is read in the same step: in a library's own loop, in an `if` that keeps the best step so far, or when host
     code, such as an environment, makes the next step's input from it. So is a line that reads 32 MiB or more in all,
     such as the frames of a film. To tell those, the value is followed through the source: by assignments, branches,
-    containers and `return`, as far as the innermost loop. What another method does with a stored value is not seen.
+    containers, `return` and the functions that close over it, as far as the innermost loop. What another method does
+    with a stored value is not seen.
 
     On CPU before Python 3.12, NumPy's reads are seen only through `np.asarray` and
     `np.array`. These are not reported: reads in a callback, or in a thread that makes no jitted call.
@@ -529,19 +530,39 @@ def _follow(evidence: Evidence, read: ReadSite) -> _Use | None:
         loops = [node for node in around if isinstance(node, (ast.For, ast.While))]
         if not around:
             return None
-        flow = _Flow((loops or around[:1])[-1], frame.line, {n for file, n in steps if file == frame.file}, flow)
+        step_lines = {line for file, line in steps if file == frame.file}
+        flow = _Flow((loops or around[:1])[-1], frame.line, step_lines, _closures(evidence, frame), flow)
         if flow.use or loops or not flow.is_returned:
             return flow.use
     return None
 
 
+def _closures(evidence: Evidence, frame: Frame) -> dict[str, set[str]]:
+    """For each function that is defined in the frame's own scope, the variables of that scope which it may read."""
+    sources = evidence.sources
+    scope = sources.frame_at(frame.file, frame.line).function
+    closures = {}
+    for node in sources.nodes(frame.file):
+        if isinstance(node, ast.FunctionDef) and _defining_scope(evidence, frame.file, node) == scope:
+            parameters = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
+            closures[node.name] = _names(node, ast.Load) - _names(node, ast.Store) - parameters
+    return closures
+
+
+def _defining_scope(evidence: Evidence, file: str, function: ast.FunctionDef) -> str:
+    outermost = evidence.sources.around(Frame(file, function.lineno, ""))[0]
+    return "<module>" if outermost is function else getattr(outermost, "name", "<module>")
+
+
 class _Flow:
     """What becomes of a value in one loop or function. It is read at line `start`, or comes from `callee` there."""
 
-    def __init__(self, scope: ast.stmt, start: int, step_lines: set[int], callee: _Flow | None) -> None:
+    def __init__(
+        self, scope: ast.stmt, start: int, step_lines: set[int], closures: dict[str, set[str]], callee: _Flow | None
+    ) -> None:
         self.is_returned = self.is_processed = False
         self.positions: list[int] | None = None  # of the value, in a tuple that is returned
-        self._start, self._step_lines, self._callee = start, step_lines, callee
+        self._start, self._step_lines, self._closures, self._callee = start, step_lines, closures, callee
         self._raw, self._processed = set[str](), set[str]()  # what holds the value, before and after host code had it
         self._uses: set[_Use] = set()
         statements = sorted((node for node in ast.walk(scope) if isinstance(node, ast.stmt)), key=lambda n: n.lineno)
@@ -568,6 +589,8 @@ class _Flow:
     def _reads(self, root: ast.AST, holders: set[str]) -> bool:
         """The length of a history says nothing of the values in it."""
         if isinstance(root, (ast.Name, ast.Attribute)) and ast.unparse(root) in holders:
+            return True
+        if isinstance(root, ast.Call) and not holders.isdisjoint(self._closures.get(ast.unparse(root.func), ())):
             return True
         is_length = isinstance(root, ast.Call) and ast.unparse(root.func) == "len"
         return not is_length and any(self._reads(child, holders) for child in ast.iter_child_nodes(root))

@@ -63,7 +63,7 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
     is the sampled time that JAX spent on the host for those lines, plus half of the device time of their element-wise
     operations. Beside a step that keeps the device busy, only the time in which it is idle counts. Where two loops in
     turn call one function, its operations are shared between them by a sample, to within about a quarter. A loop that
-    several lines call is reported once.
+    several lines call is reported once, and so are loops that one traced fix covers.
 
     The fix names up to three places to put under `jit`, with their arguments and results. `evidence.fix_was_traced`
     says that just those functions were traced when the program had ended, and that they froze nothing which was seen to
@@ -82,9 +82,33 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
     for outer in sorted(groups, key=lambda outer: -_count(groups[outer])):
         inner, _ = _responsible_loop(evidence, [site for site in groups[outer] if site.kind == "op"])
         callers.setdefault(inner or outer, []).append(outer)
+    findings: list[Found] = []
     for outers in callers.values():
         if found := _eager_ops(evidence, outers, [site for outer in outers for site in groups[outer]]):
-            yield found
+            if earlier := next((one for one in findings if _have_one_fix(one, found)), None):
+                _add_to(evidence, earlier, found)
+            else:
+                findings.append(found)
+    yield from findings
+
+
+def _have_one_fix(first: Found, second: Found) -> bool:
+    """Only a traced fix is sure to name its place, so that the same words mean the same edit."""
+    return first.fix == second.fix and first.severity == second.severity and first.evidence["fix_was_traced"]
+
+
+def _add_to(evidence: Evidence, found: Found, other: Found) -> None:
+    """Let a finding stand for another loop too, since its fix covers both."""
+    own_s, other_s = found.seconds or 0, other.seconds or 0
+    found.seconds = own_s + other_s
+    found.saving = (found.saving * own_s + other.saving * other_s) / found.seconds
+    found.keeps_severity = evidence.share(found.seconds) >= ALWAYS_WARNED_SHARE
+    found.evidence["operations"] += other.evidence["operations"]
+    found.message += f" With the same work at {where(other.at)}, it is {evidence.spent(found.seconds)}."
+    found.related = [other.at, *found.related]
+    found.also_about = [found.subject, *found.also_about, other.subject, *other.also_about]
+    if evidence.is_in_steady_loop(other.subject):
+        found.subject, found.steady_s = other.subject, other.steady_s
 
 
 def outer_loop(evidence: Evidence, stack: Stack) -> Loop | Frame:
@@ -761,9 +785,16 @@ def _loops_called_from(evidence: Evidence, at: Frame, beneath: list[CallSite]) -
     """The busy loops in the functions that a line calls. A backward pass runs at the line itself, outside it."""
     operations = Counter[Loop]()
     for site in beneath:
-        if loop := evidence.sources.outermost_loop(_called_by(at, site.stack)):
+        loops = (loop for loop, _ in evidence.sources.loops(_called_by(at, site.stack)))
+        if loop := next((loop for loop in loops if not _is_plainly_short(evidence, loop)), None):
             operations[loop] += site.count
     return [loop for loop, count in operations.items() if count >= INNER_LOOP_SHARE * _count(beneath)]
+
+
+def _is_plainly_short(evidence: Evidence, loop: Loop) -> bool:
+    """Whether the source gives the loop fewer than ten turns, so that `jit` may as well unroll it."""
+    statement = evidence.sources.own_statement(loop.at)
+    return isinstance(statement, ast.For) and re.fullmatch(r"range\(\d\)", ast.unparse(statement.iter)) is not None
 
 
 def tried_fix(evidence: Evidence, stack: Stack) -> str | None:
