@@ -587,6 +587,13 @@ def test_sampling_survives_frequent_garbage_collection(cli):
     assert account(cli, "collecting.py")["program"]["exit_code"] == 0
 
 
+@pytest.mark.probe
+def test_watching_clocks_survives_a_garbage_collection_that_ends_its_window(cli):
+    """Python's debug allocator overwrites freed memory, so that a call of a freed profile function always fails."""
+    cli.write("program.py", TIMED["head.py"] + TIMED["collecting_after_a_call.py"])
+    assert cli("diagnose", "program.py", env={"PYTHONMALLOC": "debug"})["program"]["exit_code"] == 0
+
+
 # Wrong results and crashes, and the evaluation that they rest on
 
 LEARNING = programs("rules/learning/")

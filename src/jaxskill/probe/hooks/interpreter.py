@@ -324,6 +324,7 @@ class LineTracer:
 
     def __init__(self, wants: Callable[[FrameType], bool], on_event: Callable[[FrameType, str], None]) -> None:
         self._wants, self._on_event = wants, on_event
+        self._trace_function = self._called  # kept alive, for the reason that `_ClockWindows` gives
         self.is_running = False
 
     def start(self, *, new_threads: bool = False) -> bool:
@@ -333,8 +334,8 @@ class LineTracer:
         _hide_our_tracers()
         self.is_running = True
         if new_threads:
-            threading.settrace(self._called)
-        sys.settrace(self._called)
+            threading.settrace(self._trace_function)
+        sys.settrace(self._trace_function)
         return True
 
     def follow_running_frames(self) -> None:
@@ -520,10 +521,14 @@ class _ClockWindows:
 
     So one is set for a short window after each dispatch or read, which is where a timer is started or stopped, and only
     in a program that imports a clock.
+
+    The profile function must stay alive once it has removed itself. Python 3.11 picks it up, then makes a frame object,
+    and only then calls it. A garbage collection in between can end the window, and calling a freed method is a crash.
     """
 
     def __init__(self, bus: Bus) -> None:
         self._bus, self._window = bus, _Window()
+        self._profile_function = self._profiled
         self._budget = Budget(share=0.005, allowance_s=0.02)
         self._openings: dict[tuple[int, int], int] = {}
         self._modules_searched = 0
@@ -534,7 +539,7 @@ class _ClockWindows:
         on_undo(self._close)
 
     def _close(self) -> None:
-        if sys.getprofile() == self._profiled:
+        if sys.getprofile() is self._profile_function:
             sys.setprofile(None)
         self._window.events_left = 0
 
@@ -584,7 +589,7 @@ class _ClockWindows:
             if _snapshots_would_pass_for_leaks():
                 self._bus.gap("clocks", "Reads of a clock were not seen while the program checked for leaked tracers.")
             elif sys.getprofile() is None:
-                sys.setprofile(self._profiled)
+                sys.setprofile(self._profile_function)
             else:
                 self._bus.gap("clocks", "The program runs a Python profiler, so its reads of a clock were not seen.")
 
