@@ -74,6 +74,12 @@ def test_a_fix_suits_the_code_that_it_is_for(cli, name):
     assert check_marks(cli, PROGRAMS[name])["program"]["exit_code"] == 0
 
 
+@pytest.mark.slow
+def test_ignoring_one_of_two_loops_with_one_fix_leaves_the_other(cli):
+    program = PROGRAMS["fixes/two_callers.py"].replace("With the same work at program.py:14", "Put `jax.jit` on")
+    check_marks(cli, program.rstrip() + "  # jaxskill: ignore\n")
+
+
 def test_scan_is_not_advised_for_a_loop_whose_length_changes(cli):
     program = PROGRAMS["fixes/scan_under_jit.py"].replace("4), 150)", "4), 150 + turn)")
     (finding,) = check_marks(cli, re.sub(r"(eager-dispatch: ).*", r"\1Return `level`", program))["findings"]
@@ -184,8 +190,9 @@ def test_the_loss_of_each_model_that_one_line_trains_is_its_own(cli, order):
 
 @pytest.mark.slow
 def test_what_is_held_for_many_large_derivatives_has_a_bound(cli):
+    """The peak varies from 900 to 1,150 MiB. If every derivative is held, it is over 1,700 MiB."""
     cli.write("program.py", HEAD + PROGRAMS["many_derivatives.py"])
-    assert cli("diagnose", "program.py")["program"]["peak_rss_bytes"] < 1100 << 20
+    assert cli("diagnose", "program.py")["program"]["peak_rss_bytes"] < 1400 << 20
 
 
 @pytest.mark.slow

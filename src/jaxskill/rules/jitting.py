@@ -85,15 +85,21 @@ def eager_dispatch(evidence: Evidence) -> Verdicts:
     findings: list[Found] = []
     for outers in callers.values():
         if found := _eager_ops(evidence, outers, [site for outer in outers for site in groups[outer]]):
-            if earlier := next((one for one in findings if _have_one_fix(one, found)), None):
+            if earlier := next((one for one in findings if _can_be_joined(evidence, one, found)), None):
                 _add_to(evidence, earlier, found)
             else:
                 findings.append(found)
     yield from findings
 
 
-def _have_one_fix(first: Found, second: Found) -> bool:
-    """Only a traced fix is sure to name its place, so that the same words mean the same edit."""
+def _can_be_joined(evidence: Evidence, first: Found, second: Found) -> bool:
+    """Only a traced fix is sure to name its place, so that the same words mean the same edit.
+
+    A loop that the user ignores stays apart, or its comment would hide the other loop too.
+    """
+    lines = (first.at, *first.related, second.at, *second.related)
+    if any(evidence.sources.ignores(line, "eager-dispatch") for line in lines if line):
+        return False
     return first.fix == second.fix and first.severity == second.severity and first.evidence["fix_was_traced"]
 
 
