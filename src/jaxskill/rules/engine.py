@@ -165,7 +165,7 @@ def judge(evidence: Evidence, kinds: Sequence[str] = KINDS) -> tuple[Judgement, 
                     not_checked[-1]["sampled"] = True
     for verdict in verdicts:
         _weigh(evidence, verdict)
-    ranked = [verdict for verdict in sorted(_fold(verdicts), key=_rank) if not _is_ignored(evidence, verdict)]
+    ranked = [one for one in sorted(_fold(verdicts), key=_rank) if not evidence.is_ignored(one.found, one.rule.kind)]
     remarks = Remarks()
     for _, found in ranked:
         if found.severity != "note":
@@ -300,11 +300,6 @@ def _rank(verdict: _Verdict) -> tuple[bool, bool, bool, int, float, float]:
     is_note = found.severity == "note"
     step_share = (found.step_share or 0) if is_note else 0
     return is_note, not is_error, rule.cost and not is_error, 0 if rule.cost else rule.order, -step_share, -size
-
-
-def _is_ignored(evidence: Evidence, verdict: _Verdict) -> bool:
-    rule, found = verdict
-    return any(evidence.sources.ignores(frame, rule.kind) for frame in [found.at, *found.related] if frame)
 
 
 def _finding(evidence: Evidence, verdict: _Verdict) -> Finding:

@@ -282,6 +282,10 @@ class Evidence:
         text = f"{self.crash.type} {self.crash.message}".lower() if self.crash else ""
         return any(sign in text for sign in ("resource_exhausted", "out of memory", "memoryerror"))
 
+    def is_ignored(self, found: Found, kind: str) -> bool:
+        """Whether a comment on its line, or on a related one, silences a finding of this kind."""
+        return any(self.sources.ignores(frame, kind) for frame in [found.at, *found.related] if frame)
+
     def keep_out_of_jit(self, lines: Iterable[Frame]) -> str:
         """Sentences to follow untried advice to jit these lines, on all that `jit` would run only once."""
         calls: list[str] = []
@@ -794,6 +798,13 @@ def bound_arguments(function: ast.FunctionDef, call: ast.Call, skipped: int = 0)
     """A call's arguments by the names of the function's parameters."""
     positional = dict(zip((one.arg for one in function.args.args), call.args[skipped:], strict=False))
     return positional | {word.arg: word.value for word in call.keywords if word.arg}
+
+
+def own_variables(function: ast.AST) -> set[str]:
+    """The parameters of a function, and the names that it assigns."""
+    nodes = list(ast.walk(function))
+    parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return parameters | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
 def iterating_builtin(node: ast.AST) -> str | None:

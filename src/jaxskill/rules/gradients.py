@@ -15,7 +15,7 @@ from jaxskill.probe.diagnosis_records import (
     trend,
 )
 from jaxskill.probe.frames import Frame
-from jaxskill.rules.evidence import Evidence, Found, Verdicts, listed, rule, top
+from jaxskill.rules.evidence import Evidence, Found, Verdicts, listed, own_variables, rule, top
 from jaxskill.rules.learning import MIN_STEPS, course, loss_name, rounded, subject_of, trainings, unfinished
 
 _DISCRETE = {
@@ -291,10 +291,10 @@ def _reads_another_copy(evidence: Evidence, one: Differentiation, cut: Cut) -> F
     if one.function is None or len(cut.paths) < one.parameters:
         return None
     function = evidence.sources.function_at(one.function)
-    nodes: list[Any] = list(ast.walk(function)) if function else []
-    own = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    outside = (node for node in nodes if isinstance(node, (ast.Name, ast.Attribute)))
+    if function is None:
+        return None
+    own = own_variables(function)
+    outside = (node for node in ast.walk(function) if isinstance(node, (ast.Name, ast.Attribute)))
     texts = ((node.lineno, ast.unparse(node)) for node in outside if ast.unparse(node).partition(".")[0] not in own)
     lines = [line for line, text in texts if re.search(r"param|model|weight|net\b|pred|logit|state", text)]
     return one.function._replace(line=min(lines)) if lines else None

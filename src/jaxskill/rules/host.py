@@ -20,6 +20,7 @@ from jaxskill.rules.evidence import (
     Loop,
     Unchecked,
     Verdicts,
+    own_variables,
     rule,
     top,
 )
@@ -544,8 +545,7 @@ def _closures(evidence: Evidence, frame: Frame) -> dict[str, set[str]]:
     closures = {}
     for node in sources.nodes(frame.file):
         if isinstance(node, ast.FunctionDef) and _defining_scope(evidence, frame.file, node) == scope:
-            parameters = {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
-            closures[node.name] = _names(node, ast.Load) - _names(node, ast.Store) - parameters
+            closures[node.name] = _names(node, ast.Load) - own_variables(node)
     return closures
 
 

@@ -97,10 +97,9 @@ def _can_be_joined(evidence: Evidence, first: Found, second: Found) -> bool:
 
     A loop that the user ignores stays apart, or its comment would hide the other loop too.
     """
-    lines = (first.at, *first.related, second.at, *second.related)
-    if any(evidence.sources.ignores(line, "eager-dispatch") for line in lines if line):
+    if not (first.evidence["fix_was_traced"] and first.fix == second.fix and first.severity == second.severity):
         return False
-    return first.fix == second.fix and first.severity == second.severity and first.evidence["fix_was_traced"]
+    return not any(evidence.is_ignored(found, "eager-dispatch") for found in (first, second))
 
 
 def _add_to(evidence: Evidence, found: Found, other: Found) -> None:
